@@ -1,0 +1,71 @@
+// Scratch memory, and cheap first touches of XLA's fresh buffers.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "kernels/cpu/threads.h"
+
+namespace jaxdeform::cpu {
+
+constexpr int64_t kCacheLine = 64;
+
+// Asks for 2 MiB pages behind a large buffer that is about to be written. Faulting it in 4 KiB at
+// a time takes several times as long as any of the kernels.
+void AdviseHugePages(void* data, int64_t bytes);
+
+// Maps a result whose pages several threads are about to write at once. Left to them, each would
+// clear the same page, and all but one throw theirs away. Overwrites the contents.
+void MapPages(const Threads& threads, void* data, int64_t bytes);
+
+// Uninitialised and aligned to a cache line. Throws std::bad_alloc.
+void* Allocate(int64_t count, int64_t element_bytes);
+
+template <typename T>
+class Buffer {
+ public:
+  // Room for `count` elements. Growing discards the contents.
+  T* Reserve(int64_t count) {
+    if (count > capacity_) {
+      data_.reset();
+      data_.reset(static_cast<T*>(Allocate(count, sizeof(T))));
+      capacity_ = count;
+    }
+    return data_.get();
+  }
+
+  T* Zeros(int64_t count) {
+    T* data = Reserve(count);
+    std::uninitialized_fill_n(data, count, T{});
+    return data;
+  }
+
+  T* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(T* data) const { std::free(data); }
+  };
+  std::unique_ptr<T, Free> data_;
+  int64_t capacity_ = -1;
+};
+
+// A T for each worker, which that worker builds when it first needs it.
+template <typename T>
+class PerWorker {
+ public:
+  explicit PerWorker(const Threads& threads) : items_(threads.count()) {}
+
+  template <typename... Args>
+  T& Get(int worker, const Args&... args) {
+    if (!items_[worker]) items_[worker] = std::make_unique<T>(args...);
+    return *items_[worker];
+  }
+
+ private:
+  std::vector<std::unique_ptr<T>> items_;
+};
+
+}  // namespace jaxdeform::cpu

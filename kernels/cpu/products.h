@@ -1,0 +1,189 @@
+// The inner loops: gather, dot and scatter over a tile of entries.
+//
+// They see nothing but whole vectors of the wide type; staging.h sees to that. Each takes a block
+// of channels that fits in registers through all of the tile's entries.
+#pragma once
+
+#include "kernels/cpu/simd.h"
+#include "kernels/sampling.h"
+
+namespace jaxdeform::cpu::JAXDEFORM_ISA {
+
+// One head's rows, `stride` apart. `spare` stands in for kNoRow: zeros to read, or a bin to add to.
+template <typename A>
+struct Rows {
+  A* data;
+  int64_t stride;
+  A* spare;
+
+  JD_INLINE A* operator[](int64_t row) const {
+    // In arithmetic, because near a border no branch predictor could guess.
+    const uintptr_t missing = row >> 63;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data) + row * stride * sizeof(A);
+    return reinterpret_cast<A*>(address ^
+                                ((address ^ reinterpret_cast<uintptr_t>(spare)) & missing));
+  }
+  Rows From(int64_t channel) const { return {data + channel, stride, spare + channel}; }
+};
+
+// The vectors of a tile's queries: where each query's start, and how far apart they are.
+template <typename A>
+struct Vectors {
+  A* const* of_query;
+  int64_t stride;
+};
+
+// A tile's entries, as planes over its queries * samples samples.
+template <typename A>
+struct Entries {
+  int64_t queries, samples, plane;
+  const int32_t* row;    // [corners][plane]
+  const A* coefficient;  // [terms][plane]
+};
+
+// Calls f(first channel, vectors) over blocks of at most kLimit vectors that cover `channels`.
+template <typename A, int kLimit, typename F>
+JD_INLINE void ForEachBlock(int64_t channels, F f) {
+  constexpr int kLanes = Simd<A>::kLanes;
+  int64_t channel = 0;
+  const auto take = [&](auto vectors) {
+    if constexpr (vectors <= kLimit) {
+      for (; CeilDiv(channels - channel, kLanes) >= vectors; channel += vectors * kLanes) {
+        f(channel, vectors);
+      }
+    }
+  };
+  take(std::integral_constant<int, 8>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 3>{});
+  take(std::integral_constant<int, 2>{});
+  take(std::integral_constant<int, 1>{});
+}
+
+// The three loops, for all samplers with the same corners, siblings and columns.
+template <typename A, int kCorners, int kSiblings, bool kColumns>
+struct Products {
+  using S = Simd<A>;
+  using Real = typename S::Real;
+  static constexpr int kLanes = S::kLanes, kTerms = kCorners * kSiblings;
+
+  static void Gather(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors, int64_t channels) {
+    ForEachBlock<A, kRegisters / 2 / kSiblings>(channels, [&](int64_t channel, auto width) {
+      GatherBlock<width>(entries, rows.From(channel), vectors, channel);
+    });
+  }
+
+  // Adds to dots[sample][term], which has room for three more than the tile needs.
+  static void Dot(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors, int64_t channels,
+                  A* dots) {
+    ForEachBlock<A, 8>(channels, [&](int64_t channel, auto width) {
+      DotBlock<width>(entries, rows.From(channel), vectors, channel, dots);
+    });
+  }
+
+  // Only the channels from `first` on, so that threads can share a row between them.
+  static void Scatter(Entries<A> entries, Rows<A> rows, Vectors<A> vectors, int64_t channels,
+                      int64_t first = 0) {
+    ForEachBlock<A, kRegisters / 2 / kSiblings>(channels, [&](int64_t channel, auto width) {
+      ScatterBlock<width>(entries, rows.From(first + channel), vectors, first + channel);
+    });
+  }
+
+ private:
+  // Calls f(first sample, end, vector) for each run of samples that share their vectors.
+  template <typename F>
+  static JD_INLINE void ForEachRun(Entries<A> entries, Vectors<A> vectors, int64_t channel, F f) {
+    for (int64_t query = 0, i = 0; query < entries.queries; ++query, i += entries.samples) {
+      A* vector = vectors.of_query[query] + channel;
+      if constexpr (kColumns) {
+        for (int64_t n = 0; n < entries.samples; ++n) {
+          f(i + n, i + n + 1, vector + n * vectors.stride);
+        }
+      } else {
+        f(i, i + entries.samples, vector);
+      }
+    }
+  }
+
+  template <int kWidth>
+  static JD_INLINE void LoadVectors(const A* from, int64_t stride, Real (&to)[kSiblings][kWidth]) {
+    JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
+      JD_UNROLL for (int v = 0; v < kWidth; ++v) to[s][v] = S::Load(from + s * stride + v * kLanes);
+    }
+  }
+
+  template <int kWidth>
+  [[gnu::noinline]] static void GatherBlock(Entries<A> entries, Rows<const A> rows,
+                                            Vectors<A> vectors, int64_t channel) {
+    // Eight sums in flight hide a multiply-add's latency; narrow rows split theirs by corner.
+    constexpr int kSums = kSiblings > 1 ? kSiblings : kColumns ? 1 : Min(kCorners, 8 / kWidth);
+    ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, A* vector) {
+      Real sum[kSums][kWidth] = {};
+      for (int64_t i = begin; i < end; ++i) {
+        JD_UNROLL for (int term = 0; term < kTerms; ++term) {
+          const A* row = rows[entries.row[term % kCorners * entries.plane + i]];
+          const Real coefficient = S::Broadcast(entries.coefficient[term * entries.plane + i]);
+          JD_UNROLL for (int v = 0; v < kWidth; ++v) {
+            sum[term % kSums][v] += coefficient * S::Load(row + v * kLanes);
+          }
+        }
+      }
+      JD_UNROLL for (int v = 0; v < kWidth; ++v) {
+        JD_UNROLL for (int k = kSiblings; k < kSums; ++k) sum[0][v] += sum[k][v];
+        JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
+          S::Store(vector + s * vectors.stride + v * kLanes, sum[s][v]);
+        }
+      }
+    });
+  }
+
+  template <int kWidth>
+  [[gnu::noinline]] static void DotBlock(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors,
+                                         int64_t channel, A* dots) {
+    ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, const A* from) {
+      Real vector[kSiblings][kWidth];
+      LoadVectors(from, vectors.stride, vector);
+      // Lanes are added up four dots at a time: a sample's terms, or four samples of one term.
+      for (int64_t i = begin; i < end; i += 4 / kTerms) {
+        Real sum[4] = {};
+        JD_UNROLL for (int k = 0; k < 4; ++k) {
+          if (kTerms == 1 && i + k >= end) break;
+          const A* row = rows[entries.row[k % kCorners * entries.plane + i + k / kTerms]];
+          sum[k] = vector[k % kSiblings][0] * S::Load(row);
+          JD_UNROLL for (int v = 1; v < kWidth; ++v) {
+            sum[k] += vector[k % kSiblings][v] * S::Load(row + v * kLanes);
+          }
+        }
+        S::AddLaneSums(sum, dots + i * kTerms);
+      }
+    });
+  }
+
+  template <int kWidth>
+  [[gnu::noinline]] static void ScatterBlock(Entries<A> entries, Rows<A> rows, Vectors<A> vectors,
+                                             int64_t channel) {
+    ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, const A* from) {
+      Real vector[kSiblings][kWidth];
+      LoadVectors(from, vectors.stride, vector);
+      for (int64_t i = begin; i < end; ++i) {
+        JD_UNROLL for (int corner = 0; corner < kCorners; ++corner) {
+          A* row = rows[entries.row[corner * entries.plane + i]];
+          Real coefficient[kSiblings];
+          JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
+            coefficient[s] = S::Broadcast(entries.coefficient[(corner + s) * entries.plane + i]);
+          }
+          JD_UNROLL for (int v = 0; v < kWidth; ++v) {
+            Real sum = S::Load(row + v * kLanes);
+            JD_UNROLL for (int s = 0; s < kSiblings; ++s) sum += coefficient[s] * vector[s][v];
+            S::Store(row + v * kLanes, sum);
+          }
+        }
+      }
+    });
+  }
+};
+
+template <typename A, typename Sampler>
+using ProductsOf = Products<A, Sampler::kCorners, Sampler::kSiblings, Sampler::kColumns>;
+
+}  // namespace jaxdeform::cpu::JAXDEFORM_ISA

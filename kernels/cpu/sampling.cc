@@ -1,0 +1,291 @@
+// Both passes of the sampling ops: how the work is shared out, and the walk over tiles.
+#include <cstring>
+#include <numeric>
+
+#include "kernels/cpu/entry_points.h"
+#include "kernels/cpu/staging.h"
+#include "kernels/cpu/tile.h"
+
+namespace jaxdeform::cpu::JAXDEFORM_ISA {
+namespace {
+
+// A part of the queries, in a run of heads of one example.
+struct Task {
+  int64_t batch, first_head, heads, part, begin, end;
+};
+
+class Tasks {
+ public:
+  // A task takes enough heads to use the whole of each cache line of weights that it touches, as
+  // long as that leaves every thread a task.
+  Tasks(const Sampling& problem, bool heads_last, int64_t parts, int threads)
+      : problem_(problem), parts_(parts) {
+    const int64_t line = kCacheLine / sizeof(float);
+    const int64_t wanted = heads_last ? line : CeilDiv(line, problem.samples);
+    groups_ = Max(CeilDiv(problem.heads, wanted), CeilDiv(threads, problem.batch * parts));
+    groups_ = Min(groups_, problem.heads);
+  }
+
+  int64_t count() const { return problem_.batch * groups_ * parts_; }
+
+  Task operator[](int64_t i) const {
+    const int64_t part = i % parts_, group = i / parts_ % groups_;
+    const int64_t first_head = group * problem_.heads / groups_;
+    return {i / parts_ / groups_,
+            first_head,
+            (group + 1) * problem_.heads / groups_ - first_head,
+            part,
+            part * problem_.queries / parts_,
+            (part + 1) * problem_.queries / parts_};
+  }
+
+ private:
+  const Sampling& problem_;
+  int64_t parts_, groups_;
+};
+
+// Parts that give each thread the same number of tasks, where that matters.
+int64_t PartsForBalance(const Sampling& problem, bool heads_last, int threads) {
+  const int64_t whole = Tasks(problem, heads_last, 1, 1).count();
+  if (whole >= 4 * threads) return 1;
+  return Max(1, Min(threads / std::gcd<int64_t>(whole, threads), problem.queries));
+}
+
+// Parts that scatter into sums of their own, when there are too few heads to go round. They decide
+// the order of the additions, so they follow from the shapes alone. Clearing and adding up a
+// part's sums costs about three updates a row, so each part is left at least twelve.
+int64_t PartsForScatter(const Sampling& problem, int corners) {
+  constexpr int64_t kEnoughTasks = 8, kUpdatesPerRow = 12;
+  const int64_t updates = problem.queries * problem.samples * corners;
+  const int64_t limit = Min(kEnoughTasks / (problem.batch * problem.heads),
+                            updates / (kUpdatesPerRow * problem.rows));
+  int64_t parts = 1;
+  while (2 * parts <= limit) parts *= 2;
+  return parts;
+}
+
+// Zeros `count` elements, `stride` apart, from element `first` on.
+void Clear(Array array, int64_t first, int64_t count, int64_t stride = 1) {
+  if (!array) return;
+  const int64_t bytes = ByteWidth(array.dtype);
+  if (stride == 1) {
+    std::memset(array.As<char>() + first * bytes, 0, count * bytes);
+  } else {
+    for (int64_t i = 0; i < count; ++i) array.Store(first + i * stride, 0.0f);
+  }
+}
+
+template <typename A, typename Sampler>
+class Worker {
+  using Product = ProductsOf<A, Sampler>;
+
+ public:
+  Worker(const Sampling& problem, const Sampler& sampler)
+      : problem_(problem),
+        sampler_(sampler),
+        width_(PaddedWidth<A>(problem.channels)),
+        tile_(problem, sampler),
+        rows_(problem),
+        vectors_(tile_.capacity(), Sampler::kSiblings, problem.channels) {}
+
+  void Forward(const Task& task) {
+    ForEachMasked(task, [&](int64_t query) {
+      for (int s = 0; s < Sampler::kSiblings; ++s) {
+        const auto place = PlaceOf(task.first_head);
+        Clear(place.array, place.first + query * place.query_stride + s * place.stride,
+              task.heads * problem_.channels);
+      }
+    });
+    OpenRows(task);
+    ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
+      const auto place = PlaceOf(head);
+      Product::Gather(entries, RowsOf(head, entries), vectors_.Reserve(place, tile_.queries()),
+                      problem_.channels);
+      vectors_.Write(place, tile_.queries());
+    });
+  }
+
+  // Leaves the task's share of the data's gradient in `sums`, as [heads][S][width], if given.
+  void Backward(const Task& task, const SamplingGradients& results, A* sums) {
+    const bool needs_dots = results.weights || results.coordinates;
+    const int64_t head_size = problem_.rows * width_;
+    A* const bin = bin_.Zeros(width_);
+    if (sums) std::memset(sums, 0, task.heads * head_size * sizeof(A));
+    if (needs_dots) {
+      ForEachMasked(task, [&](int64_t query) { ClearGradients(task, query, results); });
+      OpenRows(task);
+    }
+    ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
+      const Vectors<A> cotangents = vectors_.Read(PlaceOf(head), tile_.queries());
+      if (sums) {  // First, because RowsOf may renumber the entries' rows.
+        Product::Scatter(entries, {sums + (head - task.first_head) * head_size, width_, bin},
+                         cotangents, problem_.channels);
+      }
+      if (needs_dots)
+        tile_.Differentiate(head, entries, RowsOf(head, entries), cotangents, results);
+    });
+  }
+
+  A* ReserveSums(const Task& task) { return sums_.Reserve(task.heads * problem_.rows * width_); }
+
+ private:
+  template <typename F>
+  void ForEachTile(const Task& task, F f) {
+    const int64_t first = task.batch * problem_.queries;
+    for (int64_t query = task.begin; query < task.end;) {
+      query = tile_.Select(task.batch, query, task.end);
+      for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
+        vectors_.Prefetch(PlaceOf(head), first + query,
+                          first + Min(query + tile_.capacity(), task.end));
+        f(head, tile_.Locate(head));
+      }
+    }
+  }
+
+  template <typename F>
+  void ForEachMasked(const Task& task, F f) const {
+    if (!problem_.mask) return;
+    const int64_t first = task.batch * problem_.queries;
+    for (int64_t query = first + task.begin; query < first + task.end; ++query) {
+      if (!problem_.IsLive(query)) f(query);
+    }
+  }
+
+  void ClearGradients(const Task& task, int64_t query, const SamplingGradients& results) const {
+    const int64_t stride = problem_.SampleStride<Sampler>();
+    for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
+      Clear(results.coordinates, problem_.CoordinatesAt(sampler_, query, head),
+            Sampler::kAxes * problem_.samples, stride);
+      for (int s = 0; s < Sampler::kSiblings; ++s) {
+        Clear(results.weights, problem_.WeightsAt<Sampler>(query, head, s), problem_.samples,
+              stride);
+      }
+    }
+  }
+
+  void OpenRows(const Task& task) {
+    int64_t live = task.end - task.begin;
+    ForEachMasked(task, [&](int64_t) { --live; });
+    rows_.Open(task.batch, task.first_head, task.heads,
+               live * problem_.samples * Sampler::kCorners);
+  }
+
+  Rows<const A> RowsOf(int64_t head, const Entries<A>& entries) {
+    return rows_.Get(head, entries, Sampler::kCorners, tile_.rows());
+  }
+
+  typename VectorStage<A>::Place PlaceOf(int64_t head) const {
+    return {problem_.vectors, problem_.VectorAt<Sampler>(0, head), problem_.VectorAt<Sampler>(1, 0),
+            problem_.heads * problem_.channels};
+  }
+
+  const Sampling problem_;
+  const Sampler sampler_;
+  const int64_t width_;
+  Tile<A, Sampler> tile_;
+  RowStage<A> rows_;
+  VectorStage<A> vectors_;
+  Buffer<A> sums_, bin_;
+};
+
+template <typename A, typename Sampler>
+void Forward(const Threads& threads, const Sampling& problem, const Sampler& sampler) {
+  MapPages(threads, problem.vectors.data, problem.vectors.bytes());
+  const Tasks tasks(problem, Sampler::kHeadsLast,
+                    PartsForBalance(problem, Sampler::kHeadsLast, threads.count()),
+                    threads.count());
+  PerWorker<Worker<A, Sampler>> workers(threads);
+  threads.ForEach(tasks.count(), [&](int64_t task, int worker) {
+    workers.Get(worker, problem, sampler).Forward(tasks[task]);
+  });
+}
+
+// Adds up sums[part][B][H][S][width] in the parts' order, and writes the data's gradient.
+template <typename A>
+void AddParts(const Threads& threads, const Sampling& problem, int64_t parts, A* sums,
+              Array result) {
+  const int64_t width = PaddedWidth<A>(problem.channels), slices = problem.batch * problem.heads;
+  const int64_t block = CeilDiv(4096, width), blocks = CeilDiv(problem.rows, block);
+  threads.ForEach(slices * blocks, [&](int64_t task, int) {
+    const int64_t slice = task / blocks, first = task % blocks * block;
+    const int64_t rows = Min(block, problem.rows - first);
+    A* const total = sums + (slice * problem.rows + first) * width;
+    for (int64_t part = 1; part < parts; ++part) {
+      const A* const own = total + part * slices * problem.rows * width;
+      for (int64_t i = 0; i < rows * width; ++i) total[i] += own[i];
+    }
+    const int64_t row = slice / problem.heads * problem.rows + first;
+    WriteRows(result, (row * problem.heads + slice % problem.heads) * problem.channels,
+              problem.heads * problem.channels, rows, problem.channels, total, width);
+  });
+}
+
+// Each row of the data's gradient has one owner, which adds to it in the order of the samples.
+template <typename A, typename Sampler>
+void Backward(const Threads& threads, const Sampling& problem, const Sampler& sampler,
+              const SamplingGradients& results) {
+  for (const Array result : {results.data, results.coordinates, results.weights}) {
+    MapPages(threads, result.data, result.bytes());
+  }
+  const int64_t parts = results.data
+                            ? PartsForScatter(problem, Sampler::kCorners)
+                            : PartsForBalance(problem, Sampler::kHeadsLast, threads.count());
+  const Tasks tasks(problem, Sampler::kHeadsLast, parts, threads.count());
+  const int64_t width = PaddedWidth<A>(problem.channels), head_size = problem.rows * width;
+  const int64_t stride = problem.heads * problem.channels;
+  Buffer<A> parted;
+  if (results.data && parts > 1) parted.Reserve(parts * problem.batch * problem.heads * head_size);
+
+  PerWorker<Worker<A, Sampler>> workers(threads);
+  threads.ForEach(tasks.count(), [&](int64_t i, int id) {
+    const Task task = tasks[i];
+    Worker<A, Sampler>& worker = workers.Get(id, problem, sampler);
+    if (!results.data) return worker.Backward(task, results, nullptr);
+    if (parts > 1) {
+      const int64_t slice =
+          (task.part * problem.batch + task.batch) * problem.heads + task.first_head;
+      return worker.Backward(task, results, parted.data() + slice * head_size);
+    }
+    A* const sums = worker.ReserveSums(task);
+    worker.Backward(task, results, sums);
+    for (int64_t h = 0; h < task.heads; ++h) {
+      WriteRows(results.data,
+                task.batch * problem.rows * stride + (task.first_head + h) * problem.channels,
+                stride, problem.rows, problem.channels, sums + h * head_size, width);
+    }
+  });
+  if (parted.data()) AddParts(threads, problem, parts, parted.data(), results.data);
+}
+
+// Calls f(threads worth waking, zero of the wide type, sampler).
+template <typename F>
+void Dispatch(const Threads& threads, const Sampling& problem, const AnySampler& any, F f) {
+  std::visit(
+      [&](const auto& sampler) {
+        using Sampler = std::decay_t<decltype(sampler)>;
+        if constexpr (!Sampler::kColumns) {  // Columns only ever feed convolution.cc.
+          const double reads = double(problem.queries) * problem.samples * kTermsOf<Sampler>;
+          const double work = (reads + problem.rows) * problem.batch * problem.heads *
+                              (problem.channels + Simd<float>::kLanes);
+          VisitWide(problem.data, [&](auto zero) { f(threads.For(work), zero, sampler); });
+        }
+      },
+      any);
+}
+
+}  // namespace
+
+void SamplingForward(const Threads& pool, const Sampling& problem, const AnySampler& any) {
+  Dispatch(pool, problem, any, [&](const Threads& threads, auto zero, const auto& sampler) {
+    Forward<decltype(zero)>(threads, problem, sampler);
+  });
+}
+
+void SamplingBackward(const Threads& pool, const Sampling& problem, const AnySampler& any,
+                      const SamplingGradients& results) {
+  Dispatch(pool, problem, any, [&](const Threads& threads, auto zero, const auto& sampler) {
+    Backward<decltype(zero)>(threads, problem, sampler, results);
+  });
+}
+
+}  // namespace jaxdeform::cpu::JAXDEFORM_ISA

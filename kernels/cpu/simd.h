@@ -1,0 +1,225 @@
+// Vectors for whichever instruction set this translation unit is compiled for.
+//
+// The build compiles the kernels once for each set, and names it in JAXDEFORM_ISA. Everything that
+// depends on the set lives in that namespace, so that the linker cannot mix the copies.
+#pragma once
+
+#include <utility>
+
+#include "kernels/array.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#if !defined(JAXDEFORM_VECTOR_BYTES)
+#if defined(__AVX512F__)
+#define JAXDEFORM_VECTOR_BYTES 64
+#elif defined(__AVX2__)
+#define JAXDEFORM_VECTOR_BYTES 32
+#else
+#define JAXDEFORM_VECTOR_BYTES 16
+#endif
+#endif
+
+namespace jaxdeform::cpu::JAXDEFORM_ISA {
+
+constexpr int kVectorBytes = JAXDEFORM_VECTOR_BYTES;
+#if defined(__aarch64__) || JAXDEFORM_VECTOR_BYTES == 64
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+template <typename T, int kCount>
+struct VectorType {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kCount)));
+  // Unlike a memcpy, a store through this type is known to change nothing but T's.
+  typedef T Unaligned __attribute__((vector_size(sizeof(T) * kCount), aligned(sizeof(T))));
+};
+
+// The number policy of kernels/geometry.h, and the kernels' vector operations.
+template <typename A>
+struct Simd {
+  static constexpr int kLanes = kVectorBytes / sizeof(A);
+
+  template <typename T>
+  using Of = typename VectorType<T, kLanes>::Type;
+  using Scalar = A;
+  using Real = Of<A>;
+  // As wide as Real, so that a comparison of either selects in both.
+  using Index = Of<std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>>;
+
+  static JD_INLINE Index ToIndex(Real x) {
+    return __builtin_convertvector(__builtin_convertvector(x, Of<int32_t>), Index);
+  }
+  static JD_INLINE Real ToReal(Index i) {
+    return __builtin_convertvector(__builtin_convertvector(i, Of<int32_t>), Real);
+  }
+  static JD_INLINE Real Floor(Real x) {
+#if defined(__AVX2__)
+    if constexpr (std::is_same_v<A, float> && kLanes == 8) return _mm256_floor_ps(x);
+#endif
+    const Real truncated = ToReal(ToIndex(x));
+    return truncated > x ? truncated - A{1} : truncated;
+  }
+  static JD_INLINE Real Broadcast(A x) { return x - Real{}; }
+
+  // Loads floats of any type as a Real, and int32 as an Index.
+  template <typename T>
+  static JD_INLINE auto Load(const T* from) {
+    if constexpr (std::is_same_v<T, int32_t>) {
+      return __builtin_convertvector(LoadRaw(from), Index);
+    } else if constexpr (std::is_class_v<T>) {
+      return __builtin_convertvector(Widen(from), Real);
+    } else {
+      return __builtin_convertvector(LoadRaw(from), Real);
+    }
+  }
+
+  template <typename T, typename Vector>
+  static JD_INLINE void Store(T* to, Vector value) {
+    if constexpr (std::is_class_v<T>) {
+      Narrow(to, __builtin_convertvector(value, Of<float>));
+    } else {
+      *reinterpret_cast<typename VectorType<T, kLanes>::Unaligned*>(to) =
+          __builtin_convertvector(value, Of<T>);
+    }
+  }
+
+  // Of `a` followed by `b`: every second lane, from lane kFirst on.
+  template <int kFirst, typename Vector>
+  static JD_INLINE Vector Unzip(Vector a, Vector b) {
+    return Shuffle<Alternate<kLanes, kFirst>>(a, b, Lanes{});
+  }
+
+  // The first (0) or second (1) half of a[0], b[0], a[1], b[1], ...
+  template <int kHalf>
+  static JD_INLINE Real Zip(Real a, Real b) {
+    return Shuffle<Interleave<kHalf>>(a, b, Lanes{});
+  }
+
+  // sums[i] += the sum of the lanes of v[i].
+  static JD_INLINE void AddLaneSums(const Real (&v)[4], A* sums) {
+    if constexpr (kBlockLanes == 4) {
+      AddBlocks(AddPairs(AddPairs(v[0], v[1]), AddPairs(v[2], v[3])), sums);
+    } else {
+      AddBlocks(AddPairs(v[0], v[1]), sums);
+      AddBlocks(AddPairs(v[2], v[3]), sums + 2);
+    }
+  }
+
+ private:
+  using Lanes = std::make_integer_sequence<int, kLanes>;
+  // Shuffles are cheap within 16-byte blocks, and dear across them.
+  static constexpr int kBlockLanes = 16 / sizeof(A);
+
+  template <int kBlock, int kFirst>
+  struct Alternate {
+    static constexpr int Source(int lane) {
+      const int within = lane % kBlock * 2 + kFirst;
+      return lane / kBlock * kBlock + within % kBlock + within / kBlock * kLanes;
+    }
+  };
+  template <int kHalf>
+  struct Interleave {
+    static constexpr int Source(int lane) {
+      return (kHalf * kLanes + lane) / 2 + lane % 2 * kLanes;
+    }
+  };
+
+  template <typename Pattern, typename Vector, int... kLane>
+  static JD_INLINE Vector Shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Pattern::Source(kLane)...);
+#else
+    return __builtin_shuffle(a, b, Index{Pattern::Source(kLane)...});
+#endif
+  }
+
+  static JD_INLINE Real AddPairs(Real a, Real b) {
+    return Shuffle<Alternate<kBlockLanes, 0>>(a, b, Lanes{}) +
+           Shuffle<Alternate<kBlockLanes, 1>>(a, b, Lanes{});
+  }
+
+  static JD_INLINE void AddBlocks(Real v, A* sums) {
+    using Block = VectorType<A, kBlockLanes>;
+    struct Blocks {
+      typename Block::Type block[kLanes / kBlockLanes];
+    };
+    typename Block::Type total = *reinterpret_cast<typename Block::Unaligned*>(sums);
+    const Blocks blocks = BitCast<Blocks>(v);
+    JD_UNROLL for (int i = 0; i < kLanes / kBlockLanes; ++i) total += blocks.block[i];
+    *reinterpret_cast<typename Block::Unaligned*>(sums) = total;
+  }
+
+  template <typename T>
+  static JD_INLINE Of<T> LoadRaw(const T* from) {
+    return *reinterpret_cast<const typename VectorType<T, kLanes>::Unaligned*>(from);
+  }
+
+  template <typename T>
+  static JD_INLINE Of<float> Widen(const T* from) {
+    const Of<uint16_t> bits = LoadRaw(&from->bits);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+#if defined(__AVX2__)  // GCC would widen each half of the vector on its own.
+      if constexpr (kLanes == 8) {
+        return BitCast<Of<float>>(
+            _mm256_slli_epi32(_mm256_cvtepu16_epi32(BitCast<__m128i>(bits)), 16));
+      }
+#endif
+      return BitCast<Of<float>>(__builtin_convertvector(bits, Of<uint32_t>) << 16);
+    }
+#if defined(__AVX2__)
+    if constexpr (kLanes == 8) return _mm256_cvtph_ps(BitCast<__m128i>(bits));
+#endif
+#if defined(__AVX512F__)
+    if constexpr (kLanes == 16) return _mm512_maskz_cvtph_ps(0xffff, BitCast<__m256i>(bits));
+#endif
+    Of<float> result = {};
+    for (int i = 0; i < kLanes; ++i) result[i] = ToFloat(Float16{bits[i]});
+    return result;
+  }
+
+  template <typename T>
+  static JD_INLINE void Narrow(T* to, Of<float> value) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return Store(&to->bits, RoundToBFloat16(BitCast<Of<uint32_t>>(value)));
+    }
+#if defined(__AVX2__)
+    if constexpr (kLanes == 8) {
+      return Store(&to->bits, BitCast<Of<uint16_t>>(_mm256_cvtps_ph(value, 0)));
+    }
+#endif
+#if defined(__AVX512F__)
+    if constexpr (kLanes == 16) {
+      return Store(&to->bits, BitCast<Of<uint16_t>>(_mm512_maskz_cvtps_ph(0xffff, value, 0)));
+    }
+#endif
+    for (int i = 0; i < kLanes; ++i) to[i] = Convert<T>(float{value[i]});
+  }
+};
+
+// Converts `count` elements, by way of A.
+template <typename A, typename From, typename To>
+JD_INLINE void Copy(const From* from, To* to, int64_t count) {
+  using S = Simd<A>;
+  if (count < S::kLanes) {
+    for (int i = 0; i < S::kLanes - 1 && i < count; ++i) to[i] = Convert<To>(from[i]);
+    return;
+  }
+  const int64_t last = count - S::kLanes;  // The last vector may overlap the one before.
+  for (int64_t i = 0; i < last; i += S::kLanes) {
+    S::Store(to + i, S::Load(from + i));
+    asm("");  // Or the loop becomes a call to memcpy, which is slow for a row this short.
+  }
+  S::Store(to + last, S::Load(from + last));
+}
+
+template <typename T>
+JD_INLINE void Prefetch(const T* data, int64_t count) {
+  const char* bytes = reinterpret_cast<const char*>(data);
+  for (int64_t i = 0; i < count * int64_t{sizeof(T)}; i += 64) __builtin_prefetch(bytes + i);
+}
+
+}  // namespace jaxdeform::cpu::JAXDEFORM_ISA

@@ -1,0 +1,87 @@
+#include "kernels/cpu/threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+
+namespace jaxdeform::cpu {
+namespace {
+
+// Waking a thread takes some 20 us, in which the caller does about this many multiply-adds.
+constexpr double kWorkPerThread = 2e5;
+
+// The caller may itself be one of the pool's threads, and so may all the others, each inside a
+// loop of its own. So it takes tasks too, and waits only for those that a running thread has
+// claimed. A helper that starts late finds none left, and touches nothing but this shared state.
+struct Loop {
+  int64_t tasks;
+  const Threads::Body* body;
+  std::fenv_t environment;
+
+  std::atomic<int64_t> next{0};
+  std::mutex mutex;
+  std::condition_variable all_finished;
+  int64_t finished = 0;
+  std::exception_ptr error;
+
+  void Work(int worker) {
+    int64_t done = 0;
+    std::exception_ptr failure;
+    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks; ++done) {
+      try {
+        if (!failure) (*body)(task, worker);
+      } catch (...) {
+        failure = std::current_exception();
+      }
+    }
+    const std::lock_guard lock(mutex);
+    if (!error) error = std::move(failure);
+    if ((finished += done) == tasks) all_finished.notify_one();
+  }
+
+  // Under the caller's treatment of subnormals, or the bits would depend on who took a task.
+  void Help(int worker) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&environment);
+    Work(worker);
+    std::fesetenv(&own);
+  }
+};
+
+}  // namespace
+
+Threads::Threads(int count, Schedule schedule)
+    : count_(std::max(count, 1)), schedule_(std::move(schedule)) {}
+
+Threads Threads::For(double work) const {
+  return {static_cast<int>(std::min<double>(count_, work / kWorkPerThread)), schedule_};
+}
+
+void Threads::ForEach(int64_t tasks, const Body& body) const {
+  if (count_ == 1 || tasks <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  const auto loop = std::make_shared<Loop>();
+  loop->tasks = tasks;
+  loop->body = &body;
+  std::fegetenv(&loop->environment);
+  try {
+    for (int worker = 1; worker < std::min<int64_t>(count_, tasks); ++worker) {
+      schedule_([loop, worker] { loop->Help(worker); });
+    }
+  } catch (const std::bad_alloc&) {
+    // Helpers already started hold `body`, so the loop must finish, with fewer of them.
+  }
+  loop->Work(0);
+  std::unique_lock lock(loop->mutex);
+  loop->all_finished.wait(lock, [&] { return loop->finished == tasks; });
+  if (loop->error) std::rethrow_exception(std::move(loop->error));
+}
+
+}  // namespace jaxdeform::cpu

@@ -1,0 +1,86 @@
+// All that differs between CUDA, HIP and the tests' simulator.
+//
+// Kernels never learn the size of a warp. They work in aligned groups of at most kMaxGroup lanes,
+// and every lane of a warp takes part in every shuffle and vote.
+#pragma once
+
+#include "kernels/numbers.h"
+
+namespace jaxdeform::gpu {
+constexpr int kBlockSize = 256;
+constexpr int kMaxGroup = 32;
+}  // namespace jaxdeform::gpu
+
+#if defined(JAXDEFORM_SIMULATOR)
+#include "tests/simulator/vendor.h"
+#else
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#define JD_RUNTIME(name) hip##name
+#else
+#include <cuda_runtime.h>
+#define JD_RUNTIME(name) cuda##name
+#endif
+
+#define JD_DEVICE __device__ __forceinline__
+
+namespace jaxdeform::gpu {
+
+// HIP counts a grid's threads in 32 bits.
+constexpr int64_t kMaxBlocks = (int64_t{1} << 31) / kBlockSize;
+
+#if defined(__HIP__)
+template <typename T>
+JD_DEVICE T Shuffle(T value, int lane, int width) {
+  return __shfl(value, lane, width);
+}
+template <typename T>
+JD_DEVICE T ShuffleXor(T value, int mask) {
+  return __shfl_xor(value, mask, kMaxGroup);
+}
+JD_DEVICE bool AnyInWarp(bool condition) { return __any(condition); }
+#else
+template <typename T>
+JD_DEVICE T Shuffle(T value, int lane, int width) {
+  return __shfl_sync(~0u, value, lane, width);
+}
+template <typename T>
+JD_DEVICE T ShuffleXor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+JD_DEVICE bool AnyInWarp(bool condition) { return __any_sync(~0u, condition); }
+#endif
+
+template <typename A>
+JD_DEVICE void AtomicAdd(A* to, A value) {
+  atomicAdd(to, value);
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+JD_DEVICE bool HasVectorAtomics() { return true; }
+JD_DEVICE void AtomicAdd4(float* to, const float (&v)[4]) {
+  atomicAdd(reinterpret_cast<float4*>(to), make_float4(v[0], v[1], v[2], v[3]));
+}
+#else
+JD_DEVICE bool HasVectorAtomics() { return false; }
+JD_DEVICE void AtomicAdd4(float*, const float (&)[4]) { __builtin_unreachable(); }
+#endif
+
+template <typename Body>
+__global__ void __launch_bounds__(kBlockSize) Kernel(const Body body, int64_t first_block) {
+  body((first_block + blockIdx.x) * kBlockSize + threadIdx.x);
+}
+
+// Returns the runtime's message if the launch fails, else null.
+template <typename Body>
+const char* LaunchBlocks(void* stream, Body body, int64_t first_block, int64_t blocks) {
+  void* arguments[] = {&body, &first_block};
+  const auto status = JD_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(&Kernel<Body>),
+                                               dim3(blocks), dim3(kBlockSize), arguments, 0,
+                                               static_cast<JD_RUNTIME(Stream_t)>(stream));
+  return status == JD_RUNTIME(Success) ? nullptr : JD_RUNTIME(GetErrorString)(status);
+}
+
+}  // namespace jaxdeform::gpu
+#endif
