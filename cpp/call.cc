@@ -1,0 +1,126 @@
+#include "cpp/call.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace jaxdeform {
+namespace {
+
+DType DTypeOf(const ffi::AnyBuffer& buffer, std::string_view name) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return DType::kFloat32;
+    case ffi::BF16:
+      return DType::kBFloat16;
+    case ffi::F16:
+      return DType::kFloat16;
+    case ffi::F64:
+      return DType::kFloat64;
+    case ffi::S32:
+      return DType::kInt32;
+    case ffi::PRED:
+      return DType::kBool;
+    default:
+      throw std::invalid_argument(std::string(name) + " has a dtype that no kernel takes");
+  }
+}
+
+std::string Describe(int64_t batch, const Shape& axes) {
+  std::string text = "[" + std::to_string(batch);
+  for (const int64_t size : axes) text += ", " + std::to_string(size);
+  return text + "]";
+}
+
+// Pairs each of the space-separated names with buffer_at(its position).
+template <typename F>
+std::vector<Tensor> NameBuffers(std::string_view names, size_t count, int64_t batch_rank,
+                                F buffer_at) {
+  std::vector<Tensor> tensors;
+  while (!names.empty() && tensors.size() < count) {
+    const size_t length = std::min(names.find(' '), names.size());
+    tensors.emplace_back(names.substr(0, length), buffer_at(tensors.size()), batch_rank);
+    names.remove_prefix(std::min(length + 1, names.size()));
+  }
+  Require(names.empty() && tensors.size() == count, "the buffers and their names differ in number");
+  return tensors;
+}
+
+template <typename T>
+T Unwrap(const ffi::ErrorOr<T>& buffer) {
+  Require(buffer.has_value(), "operands and results must be arrays");
+  return *buffer;
+}
+
+Tensor Find(const std::vector<Tensor>& tensors, std::string_view name, bool required) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.name() == name) return tensor;
+  }
+  Require(!required, std::string(name) + " is missing");
+  return {};
+}
+
+int64_t CheckedSize(int64_t size, int64_t minimum, std::string_view name) {
+  Require(size >= minimum && size <= std::numeric_limits<int32_t>::max(),
+          "attribute " + std::string(name) + " is out of range");
+  return size;
+}
+
+}  // namespace
+
+void Require(bool condition, std::string_view message) {
+  if (!condition) throw std::invalid_argument(std::string(message));
+}
+
+Tensor::Tensor(std::string_view name, const ffi::AnyBuffer& buffer, int64_t batch_rank)
+    : name_(name),
+      array_{buffer.untyped_data(), DTypeOf(buffer, name), int64_t(buffer.element_count())} {
+  const auto dimensions = buffer.dimensions();
+  if (array_.size == 0 || batch_rank > int64_t(dimensions.size())) {
+    throw std::invalid_argument(std::string(name) + " is empty, or has too few axes");
+  }
+  for (int64_t i = 0; i < batch_rank; ++i) batch_ *= dimensions[i];
+  axes_.assign(dimensions.begin() + batch_rank, dimensions.end());
+}
+
+Array Tensor::Typed(DType dtype, int64_t batch, const Shape& axes) const {
+  if (!array_) return {};
+  if (array_.dtype != dtype)
+    throw std::invalid_argument(std::string(name_) + " has the wrong dtype");
+  if (batch_ != batch || axes_ != axes) {
+    throw std::invalid_argument(std::string(name_) + " must have shape " + Describe(batch, axes) +
+                                " with its batch flattened, got " + Describe(batch_, axes_));
+  }
+  return array_;
+}
+
+Array Tensor::Floats(int64_t batch, const Shape& axes) const {
+  const bool is_float = array_.dtype != DType::kInt32 && array_.dtype != DType::kBool;
+  return Typed(is_float ? array_.dtype : DType::kFloat32, batch, axes);
+}
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : attributes_(attributes) {
+  const int64_t batch_rank = Size("batch_rank", 0);
+  operands_ = NameBuffers(Attribute<std::string_view>("operands"), operands.size(), batch_rank,
+                          [&](size_t i) { return Unwrap(operands.get<ffi::AnyBuffer>(i)); });
+  results_ = NameBuffers(Attribute<std::string_view>("results"), results.size(), batch_rank,
+                         [&](size_t i) { return *Unwrap(results.get<ffi::AnyBuffer>(i)); });
+}
+
+Tensor Call::Operand(std::string_view name) const { return Find(operands_, name, true); }
+Tensor Call::Result(std::string_view name) const { return Find(results_, name, true); }
+Tensor Call::OptionalOperand(std::string_view name) const { return Find(operands_, name, false); }
+Tensor Call::OptionalResult(std::string_view name) const { return Find(results_, name, false); }
+
+int64_t Call::Size(std::string_view name, int64_t minimum) const {
+  return CheckedSize(Attribute<int64_t>(name), minimum, name);
+}
+
+Pair<uint32_t> Call::Sizes(std::string_view name, int64_t minimum) const {
+  const auto sizes = Attribute<ffi::Span<const int64_t>>(name);
+  Require(sizes.size() == 2, "attribute " + std::string(name) + " must be a pair");
+  return {uint32_t(CheckedSize(sizes[0], minimum, name)),
+          uint32_t(CheckedSize(sizes[1], minimum, name))};
+}
+
+}  // namespace jaxdeform

@@ -1,0 +1,97 @@
+# The CUDA or HIP backend. Only kernels/gpu/*.cu need the vendor's compiler, so it is called
+# directly: that works alike for a toolkit, for nvcc from PyPI, for hipcc and for a plain clang.
+set(JAXDEFORM_GPU_SOURCES prelu sampling_backward sampling_forward sorted_scatter)
+set(JAXDEFORM_HIP_FLAGS "" CACHE STRING "More flags for the HIP compiler")
+
+jaxdeform_find_python_package(nvidia.cu13 CUDA_PACKAGE)
+set(cuda_roots ${CUDA_PACKAGE} $ENV{CUDA_HOME} $ENV{CUDA_PATH})
+set(rocm_roots $ENV{ROCM_PATH} /opt/rocm)
+find_program(JAXDEFORM_NVCC nvcc HINTS ${cuda_roots} PATHS /usr/local/cuda PATH_SUFFIXES bin)
+find_program(JAXDEFORM_HIPCC hipcc HINTS ${rocm_roots} PATH_SUFFIXES bin)
+
+function(jaxdeform_add_gpu_module name archs command runtime)
+  set(objects)
+  foreach(source ${JAXDEFORM_GPU_SOURCES})
+    set(object ${PROJECT_BINARY_DIR}/${source}${name}.o)
+    add_custom_command(
+      OUTPUT ${object}
+      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${command} -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}
+        -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu -o ${object}
+      DEPENDS ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu
+      DEPFILE ${object}.d
+      COMMENT "Compiling ${source}.cu for ${archs}"
+      VERBATIM)
+    list(APPEND objects ${object})
+  endforeach()
+  jaxdeform_add_module(${name} cpp/gpu_module.cc ${objects})
+  list(JOIN archs " " arch_names)
+  target_compile_definitions(${name} PRIVATE JAXDEFORM_MODULE=${name} JAXDEFORM_ARCHS="${arch_names}")
+  target_link_libraries(${name} PRIVATE ${runtime} ${CMAKE_DL_LIBS} rt)
+endfunction()
+
+function(jaxdeform_add_cuda archs)
+  if(NOT JAXDEFORM_NVCC)
+    message(FATAL_ERROR "JAXDEFORM_GPU=cuda, but there is no nvcc. Put it on PATH or set CUDA_HOME.")
+  endif()
+  file(REAL_PATH ${JAXDEFORM_NVCC} nvcc)
+  get_filename_component(bin ${nvcc} DIRECTORY)
+  # Linked statically, the module imports on a machine with no driver.
+  find_library(JAXDEFORM_CUDART cudart_static HINTS ${bin}/.. ${cuda_roots} PATHS /usr/local/cuda
+    PATH_SUFFIXES lib lib64 REQUIRED)
+  if(NOT archs)
+    execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+    string(REGEX MATCHALL "sm_(80|90|100)" archs "${known}")
+    list(SORT archs COMPARE NATURAL)
+  endif()
+  set(command ${nvcc} -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra)
+  if(JAXDEFORM_WERROR)
+    list(APPEND command -Werror all-warnings -Xcompiler=-Werror)
+  endif()
+  foreach(arch ${archs})
+    string(REPLACE sm_ compute_ virtual ${arch})
+    list(APPEND command -gencode=arch=${virtual},code=${arch})
+  endforeach()
+  # PTX of the last, which the driver compiles for any later GPU.
+  list(APPEND command -gencode=arch=${virtual},code=${virtual})
+  jaxdeform_add_gpu_module(_cuda "${archs}" "${command}" ${JAXDEFORM_CUDART})
+endfunction()
+
+function(jaxdeform_add_rocm archs)
+  if(NOT JAXDEFORM_HIPCC)
+    message(FATAL_ERROR "JAXDEFORM_GPU=rocm, but there is no hipcc. Put it on PATH or set ROCM_PATH.")
+  endif()
+  find_library(JAXDEFORM_HIP_RUNTIME amdhip64 HINTS ${rocm_roots} PATH_SUFFIXES lib REQUIRED)
+  if(NOT archs)
+    set(archs gfx90a gfx942 gfx1100)
+  endif()
+  separate_arguments(flags UNIX_COMMAND "${JAXDEFORM_HIP_FLAGS}")
+  # Without -munsafe-fp-atomics, every atomic addition is a compare-and-swap loop.
+  set(command ${JAXDEFORM_HIPCC} -x hip -fPIC -fvisibility=hidden -munsafe-fp-atomics -Wall -Wextra ${flags})
+  if(JAXDEFORM_WERROR)
+    list(APPEND command -Werror)
+  endif()
+  list(TRANSFORM archs PREPEND --offload-arch= OUTPUT_VARIABLE targets)
+  jaxdeform_add_gpu_module(_rocm "${archs}" "${command};${targets}" ${JAXDEFORM_HIP_RUNTIME})
+  set_target_properties(_rocm PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endfunction()
+
+function(jaxdeform_add_gpu_backend)
+  set(backend ${JAXDEFORM_GPU})
+  if(backend STREQUAL "auto" OR NOT backend)
+    set(backend none)
+    if(JAXDEFORM_NVCC AND (EXISTS /dev/nvidiactl OR EXISTS /dev/dxg))
+      set(backend cuda)
+    elseif(JAXDEFORM_HIPCC AND EXISTS /dev/kfd)
+      set(backend rocm)
+    endif()
+  endif()
+  message(STATUS "jaxdeform GPU backend: ${backend}")
+  string(REGEX MATCHALL "[^ ,;]+" archs "${JAXDEFORM_GPU_ARCHS}")
+  if(backend STREQUAL "cuda")
+    jaxdeform_add_cuda("${archs}")
+  elseif(backend STREQUAL "rocm")
+    jaxdeform_add_rocm("${archs}")
+  elseif(NOT backend STREQUAL "none")
+    message(FATAL_ERROR "JAXDEFORM_GPU must be cuda, rocm or none, got '${backend}'.")
+  endif()
+endfunction()

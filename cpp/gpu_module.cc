@@ -1,0 +1,122 @@
+// jaxdeform._cuda or jaxdeform._rocm: the GPU kernels as XLA FFI handlers.
+#include <nanobind/nanobind.h>
+
+#include "cpp/ops.h"
+#include "kernels/gpu/kernels.h"
+
+namespace jaxdeform::gpu {
+namespace {
+
+namespace nb = nanobind;
+
+ListedEntries ReadEntries(const Tensor& keys, const Tensor& targets, const Tensor& coefficients,
+                          DType wide, int64_t batch, int64_t heads, int64_t samples,
+                          int64_t corners, int64_t terms) {
+  Require(samples < (int64_t{1} << 31), "a reproducible gradient takes under 2^31 samples a head");
+  return {keys.Typed(DType::kInt32, batch, {heads, samples}),
+          targets.Typed(DType::kInt32, batch, {heads, samples, corners}),
+          coefficients.Typed(wide, batch, {heads, samples, terms})};
+}
+
+template <SamplingCall (*Read)(const Call&)>
+void Sample(void* stream, const Call& call) {
+  const SamplingCall read = Read(call);
+  const Sampling& problem = read.problem;
+  if (!read.is_backward) return SamplingForward(stream, problem, read.sampler);
+
+  const DType wide = WideOf(problem.data.dtype);
+  Require(!read.gradients.data || read.gradients.data.dtype == wide,
+          "data_grad has the wrong dtype");
+  ListedEntries entries;
+  if (const Tensor keys = call.OptionalResult("keys")) {
+    Require(!read.gradients.data, "keys and data_grad exclude each other");
+    std::visit(
+        [&](const auto& sampler) {
+          using Sampler = std::decay_t<decltype(sampler)>;
+          entries = ReadEntries(keys, call.Result("targets"), call.Result("coefficients"), wide,
+                                problem.batch, problem.heads, problem.queries * problem.samples,
+                                Sampler::kCorners, kTermsOf<Sampler>);
+        },
+        read.sampler);
+  }
+  SamplingBackward(stream, problem, read.sampler, read.gradients, entries);
+}
+
+void Scatter(void* stream, const Call& call) {
+  const Tensor sums = call.Result("data_grad"), vectors = call.Operand("cotangent");
+  const Tensor targets = call.Operand("targets"), coefficients = call.Operand("coefficients");
+  const Tensor carries = call.Result("carries");
+  const auto [rows, heads, channels] = sums.Axes<3>();
+  const int64_t batch = sums.batch(), samples = targets.Axes<3>()[1],
+                corners = targets.Axes<3>()[2];
+  const int64_t siblings = coefficients.Axes<3>()[2] / corners, chunks = carries.Axes<3>()[1];
+  const int64_t samples_per_vector = call.Size("samples_per_vector");
+  Require(rows < (int64_t{1} << 31), "data_grad must have fewer than 2^31 rows");
+  Require(samples % samples_per_vector == 0,
+          "attribute samples_per_vector must divide the samples");
+  const DType wide = WideOf(vectors.unchecked().dtype);
+  ScatterSorted(
+      stream, {batch, rows, heads, channels, samples, corners, siblings, samples_per_vector, chunks,
+               ReadEntries(call.Operand("keys"), targets, coefficients, wide, batch, heads, samples,
+                           corners, corners * siblings),
+               call.Operand("order").Typed(DType::kInt32, batch, {heads, samples}),
+               vectors.Floats(batch, {samples / samples_per_vector * siblings, heads, channels}),
+               sums.Typed(wide, batch, {rows, heads, channels}),
+               carries.Typed(wide, batch, {heads, chunks, channels}),
+               call.Result("carry_targets").Typed(DType::kInt32, batch, {heads, chunks})});
+}
+
+void Rectify(void* stream, const Call& call) { RunPrelu(stream, ReadPrelu(call)); }
+
+template <void (*Run)(void*, const Call&)>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::Bind()
+#if defined(JAXDEFORM_SIMULATOR)  // It runs on XLA's CPU backend, which has no streams.
+                             .Ctx<ffi::ThreadPool>()
+#else
+                             .Ctx<ffi::PlatformStream<void*>>()
+#endif
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs()
+                             .To(
+                                 [](auto context, ffi::RemainingArgs operands,
+                                    ffi::RemainingRets results, ffi::Dictionary attributes) {
+                                   void* stream = nullptr;
+                                   if constexpr (std::is_pointer_v<decltype(context)>)
+                                     stream = context;
+                                   return Guarded(operands, results, attributes,
+                                                  [&](const Call& call) { Run(stream, call); });
+                                 },
+                                 {ffi::Traits::kCmdBufferCompatible})
+                             .release();
+  return handler->Call(frame);
+}
+
+nb::dict Handlers() {
+  nb::dict handlers;
+  const auto add = [&](const char* op, XLA_FFI_Handler* handler) {
+    handlers[op] = nb::capsule(reinterpret_cast<void*>(handler));
+  };
+  add("deform_attention", Handle<Sample<ReadDeformAttention>>);
+  add("deform_aggregate", Handle<Sample<ReadDeformAggregate>>);
+  add("deform_conv", Handle<Sample<ReadColumns>>);
+  add("geometric_kernel_attention", Handle<Sample<ReadGeometricKernelAttention>>);
+  add("quadtree_score", Handle<Sample<ReadQuadtree>>);
+  add("quadtree_aggregate", Handle<Sample<ReadQuadtree>>);
+  add("prelu", Handle<Rectify>);
+  add("sorted_scatter", Handle<Scatter>);
+  return handlers;
+}
+
+}  // namespace
+
+// One more expansion, so that nanobind sees the name and not the macro.
+#define JD_MODULE(name, variable) NB_MODULE(name, variable)
+
+JD_MODULE(JAXDEFORM_MODULE, module) {
+  module.def("handlers", Handlers);
+  module.def("build_target", [] { return JAXDEFORM_ARCHS; });
+}
+
+}  // namespace jaxdeform::gpu

@@ -1,0 +1,27 @@
+# Modules that only tests load. They are never installed.
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1)
+
+function(add_test_module target module folder)
+  jaxdeform_add_module(${target} NOMINSIZE NOSTRIP ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${module} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
+endfunction()
+
+list(TRANSFORM JAXDEFORM_GPU_SOURCES REPLACE ".+" "kernels/gpu/\\0.cu" OUTPUT_VARIABLE gpu_sources)
+set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE CXX)
+foreach(folder plain sanitized)
+  add_test_module(simulator_${folder} _simulator ${folder}
+    cpp/gpu_module.cc tests/simulator/simulator.cc ${gpu_sources})
+  target_compile_definitions(simulator_${folder} PRIVATE
+    JAXDEFORM_SIMULATOR JAXDEFORM_MODULE=_simulator JAXDEFORM_ARCHS="simulator")
+  target_compile_options(simulator_${folder} PRIVATE -O1)
+endforeach()
+target_compile_options(simulator_sanitized PRIVATE -Og ${sanitizers})
+target_link_options(simulator_sanitized PRIVATE ${sanitizers})
+
+jaxdeform_add_cpu_kernels(sanitized_kernels EMULATE_AVX512 OPTIONS -Og ${sanitizers})
+add_test_module(cpu_sanitized _cpu sanitized cpp/cpu_module.cc ${sanitized_kernels})
+target_link_options(cpu_sanitized PRIVATE ${sanitizers})
+
+jaxdeform_add_cpu_kernels(emulating_kernels EMULATE_AVX512 OPTIONS -O1)
+add_test_module(cpu_emulating _cpu plain cpp/cpu_module.cc ${emulating_kernels})
