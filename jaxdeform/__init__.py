@@ -1,0 +1,34 @@
+"""Fast deformable attention, deformable convolution and their relatives for JAX."""
+
+import pkgutil as _pkgutil
+
+# Python started in a checkout finds this folder first; the compiled modules are in the installed one.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+from jaxdeform import compat
+from jaxdeform._core.backends import export_checks
+from jaxdeform._core.settings import use_implementation
+from jaxdeform._ops.deform_aggregate import deform_aggregate
+from jaxdeform._ops.deform_attention import deform_attention
+from jaxdeform._ops.deform_conv import deform_conv
+from jaxdeform._ops.geometric_kernel_attention import geometric_kernel_attention, kernel_window
+from jaxdeform._ops.prelu import prelu
+from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
+from jaxdeform._ops.quadtree_attention import quadtree_attention
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "compat",
+    "deform_aggregate",
+    "deform_attention",
+    "deform_conv",
+    "export_checks",
+    "geometric_kernel_attention",
+    "kernel_window",
+    "prelu",
+    "quadtree_aggregate",
+    "quadtree_attention",
+    "quadtree_score",
+    "use_implementation",
+]

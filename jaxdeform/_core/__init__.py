@@ -1,0 +1,1 @@
+"""The JAX plumbing that all ops share."""

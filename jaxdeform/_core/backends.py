@@ -1,0 +1,68 @@
+"""Loads the compiled modules, and registers their handlers with XLA."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import jax
+
+# XLA queues a handler for an unknown platform in silence, so these spellings matter.
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A platform's native kernels, or the reason why it has none."""
+
+    module: ModuleType | None
+    is_gpu: bool = False
+    why_missing: str = ""
+
+    def target(self, handler: str, direction: str) -> str:
+        # Exported programs hold these names. New operands need a new version beside this one.
+        return f"jaxdeform_{'gpu' if self.is_gpu else 'cpu'}_{handler}_{direction}_v1"
+
+    def targets(self) -> Iterator[tuple[str, Any]]:
+        """Each target's name and handler. A handler tells the passes apart by their operands."""
+        for handler, capsule in (self.module.handlers() if self.module else {}).items():
+            for direction in ("forward", "backward"):
+                yield self.target(handler, direction), capsule
+
+
+def register(module: ModuleType, platform: str, *, is_gpu: bool) -> Backend:
+    backend = Backend(module, is_gpu)
+    for name, capsule in backend.targets():
+        jax.ffi.register_ffi_target(name, capsule, platform=_XLA_PLATFORMS[platform])
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
+    return backend
+
+
+def _load(platform: str) -> Backend:
+    try:
+        module = importlib.import_module(f"jaxdeform._{platform}")
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError)
+        cause = "was not built" if absent else f"failed to load ({error})"
+        setting = "" if platform == "cpu" else f"JAXDEFORM_GPU={platform} "
+        fix = f"To build it, run `{setting}pip install .` in jaxdeform's source folder"
+        return Backend(None, why_missing=f"jaxdeform's {platform} backend {cause}. {fix}")
+    if platform == "cpu" and (name := os.environ.get("JAXDEFORM_CPU_ISA")):
+        if name not in (supported := module.instruction_sets()):
+            raise ValueError(f"JAXDEFORM_CPU_ISA must be one of {supported} here, got {name!r}")
+        module.use_instruction_set(name)
+    return register(module, platform, is_gpu=platform != "cpu")
+
+
+BACKENDS = {platform: _load(platform) for platform in _XLA_PLATFORMS}
+
+
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """The `disabled_checks` with which `jax.export.export` accepts the native kernels.
+
+    The exported program then runs wherever jaxdeform is imported, in this release or a later one.
+    """
+    names = {name for backend in BACKENDS.values() for name, _ in backend.targets()}
+    return tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in sorted(names))

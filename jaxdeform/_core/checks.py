@@ -1,0 +1,117 @@
+"""Argument checks whose errors name the function, the argument, what was expected and what came."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Pair = tuple[int, int]
+
+_KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
+_INT32 = np.iinfo(np.int32)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def to_int32(x: Any) -> Any:
+    """Narrows integers of any type by saturation, so that one out of range stays out of range."""
+    if x.dtype == np.int32:
+        return x
+    own = jnp.iinfo(x.dtype)
+    low, high = (np.array(n, x.dtype) for n in (max(own.min, _INT32.min), min(own.max, _INT32.max)))
+    return x.clip(low, high).astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks:
+    """Checks for one function. NumPy arrays pass through as they are, for `jit` to convert."""
+
+    function: str
+
+    def fail(
+        self, name: str, expected: str, got: object, error: type[Exception] = ValueError
+    ) -> NoReturn:
+        raise error(f"{self.function}: {name} must {expected}, got {got}")
+
+    def array(self, name: str, x: Any, kinds: Sequence[Any], description: str) -> Any:
+        if getattr(x, "__jax_array__", None):
+            x = x.__jax_array__()
+        if not isinstance(x, jax.Array | np.ndarray | np.generic):
+            self.fail(name, "be a JAX or NumPy array", type(x).__name__, TypeError)
+        if not any(jnp.issubdtype(x.dtype, kind) for kind in kinds):
+            self.fail(name, f"have {description}", x.dtype, TypeError)
+        return x
+
+    def data(self, name: str, x: Any) -> Any:
+        return self.array(name, x, _KERNEL_FLOATS, "dtype float32, bfloat16, float16 or float64")
+
+    def floats(self, name: str, x: Any) -> Any:
+        x = self.array(name, x, [jnp.floating], "a float dtype")
+        return x if x.dtype in _KERNEL_FLOATS else x.astype(np.float32)
+
+    def integers(self, name: str, x: Any) -> Any:
+        return to_int32(self.array(name, x, [jnp.integer], "an integer dtype"))
+
+    def booleans(self, name: str, x: Any) -> Any:
+        return self.array(name, x, [jnp.bool_], "dtype bool")
+
+    def shape(self, name: str, x: Any, layout: str, sizes: dict[str, Any]) -> None:
+        """Checks `x` against a layout such as "... Q H 2", and adds the new axes to `sizes`.
+
+        "..." is the batch, of any rank unless `sizes` has it already.
+        """
+        axes, shape = layout.split(), tuple(x.shape)
+        found: list[Any] = list(shape)
+        if axes[0] == "...":
+            batch_rank = max(len(shape) - len(axes) + 1, 0)
+            found = [shape[:batch_rank], *shape[batch_rank:]]
+        wanted = [int(axis) if axis.isdigit() else sizes.get(axis) for axis in axes]
+        if len(found) != len(axes) or any(
+            size is not None and size != own for size, own in zip(wanted, found, strict=True)
+        ):
+            known = [
+                ", ".join(map(str, size)) if isinstance(size, tuple) else str(size)
+                for size in (sizes.get(axis, axis) for axis in axes)
+            ]
+            expected = f"[{', '.join(axes)}]"
+            if known != axes:
+                expected += f" = [{', '.join(filter(None, known))}]"
+            self.fail(name, f"have shape {expected}", shape)
+        sizes.update(zip(axes, found, strict=True))
+
+    def rows(self, name: str, count: Any) -> None:
+        if isinstance(count, int) and count > _INT32.max:
+            self.fail(name, "have fewer than 2^31 keys or pixels in an example", count)
+
+    def choice(self, name: str, value: Any, choices: Sequence[Any]) -> None:
+        if not isinstance(value, str | bool | np.bool_ | None) or value not in choices:
+            self.fail(name, f"be one of {', '.join(map(repr, choices))}", repr(value))
+
+    def count(self, name: str, value: Any, minimum: int = 1) -> int:
+        if not is_integer(value) or not minimum <= value <= _INT32.max:
+            self.fail(name, f"be a static integer from {minimum} to 2^31 - 1", repr(value))
+        return int(value)
+
+    def counts(self, name: str, values: Any, length: int, minimum: int = 1) -> tuple[int, ...]:
+        """An integer, to be repeated, or a sequence of `length` of them."""
+        if is_integer(values):
+            return (self.count(name, values, minimum),) * length
+        if not isinstance(values, Sequence | np.ndarray) or np.shape(values) != (length,):
+            self.fail(name, f"be a static integer or a sequence of {length}", repr(values))
+        return tuple(self.count(name, value, minimum) for value in values)
+
+    def pair(self, name: str, values: Any, minimum: int = 1) -> Pair:
+        y, x = self.counts(name, values, 2, minimum)
+        return y, x
+
+    def finite(self, name: str, value: Any) -> float:
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            self.fail(name, "be a static, finite number", repr(value))
+        return float(value)

@@ -1,0 +1,114 @@
+"""Custom calls into a backend, as an op's `forward` and `backward` make them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
+
+from jaxdeform._core.backends import Backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Native:
+    """One pass of one op, being lowered for one backend."""
+
+    backend: Backend
+    handler: str
+    direction: str
+    batch: tuple[int, ...]
+    devices: int  # That XLA may split the batch between.
+    deterministic: bool
+
+    def merge(self, x: Any, *axes: int) -> jax.Array:
+        """`x`, broadcast over the batch, with the rest of its axes reshaped to `axes`."""
+        full = jnp.broadcast_to(x, (*self.batch, *x.shape[len(self.batch) :]))
+        return full.reshape(*self.batch, *axes)
+
+    def empty(self, dtype: Any, *axes: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*self.batch, *axes), dtype)
+
+    def shared_axes(self, x: Any) -> tuple[int, ...]:
+        """The batch axes over which `x` is broadcast."""
+        return tuple(i for i, size in enumerate(self.batch) if x.shape[i] != size)
+
+    def examples(self) -> int:
+        """The size of the batch, for tuning. A symbolic axis counts as 8."""
+        return math.prod(size if isinstance(size, int) else 8 for size in self.batch)
+
+    def call(
+        self,
+        operands: Mapping[str, Any],
+        results: Mapping[str, Any],
+        **attributes: bool | int | float | tuple[int, ...],
+    ) -> dict[str, jax.Array]:
+        """Calls the handler. `cpp/call.h` gives the convention.
+
+        Args:
+          operands: arrays by name; one that is `None` is left out.
+          results: anything with a shape and a dtype, by name. One that has an operand's name is
+            that operand, updated in place.
+          **attributes: static options.
+        """
+        present = {name: x for name, x in operands.items() if x is not None}
+        names = {"operands": " ".join(present), "results": " ".join(results)}
+        values = _call_p.bind(
+            *present.values(),
+            target=self.backend.target(self.handler, self.direction),
+            results=tuple((tuple(x.shape), np.dtype(x.dtype)) for x in results.values()),
+            aliases=tuple(
+                (list(present).index(name), i) for i, name in enumerate(results) if name in present
+            ),
+            attributes=tuple({**attributes, **names, "batch_rank": len(self.batch)}.items()),
+        )
+        return dict(zip(results, values, strict=True))
+
+
+def _sharding_rule(ctx: Any, batch: Sequence[int]) -> Any:
+    """Ties the batch axes of all buffers together, and no others."""
+    sizes = list(batch)
+    fresh = itertools.count(len(batch))
+
+    def mapping(aval: Any) -> Any:
+        own = aval.shape[len(batch) :]
+        sizes.extend(own)
+        factors = [*range(len(batch)), *(next(fresh) for _ in own)]
+        return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([i]) for i in factors])
+
+    operands, results = ([mapping(a) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
+    return sdy.OpShardingRuleAttr.get(sizes, operands, results, is_custom=True)
+
+
+def _lower_call(
+    ctx: Any, *operands: ir.Value, target: str, results: Any, aliases: Any, attributes: Any
+) -> Any:
+    config = {k: np.array(v, np.int64) if isinstance(v, tuple) else v for k, v in attributes}
+    shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
+    batch = shapes[0][: config["batch_rank"]]
+    extra = {}
+    # Without these attributes XLA gathers a sharded batch onto every device.
+    if batch and all(
+        shape[: len(batch)] == batch and all(isinstance(size, int) for size in shape)
+        for shape in shapes
+    ):
+        extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(len(batch))})
+        extra["sdy.sharding_rule"] = _sharding_rule(ctx, batch)
+    rule = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=dict(aliases), extra_attributes=extra
+    )
+    return rule(ctx, *operands, **config)
+
+
+# Only ever bound while an op is being lowered, so no transformation meets it.
+_call_p = Primitive("jaxdeform_call")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*r) for r in results])
+mlir.register_lowering(_call_p, _lower_call)

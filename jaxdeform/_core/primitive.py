@@ -1,0 +1,159 @@
+"""The one primitive behind every op, with its rules for JAX's transformations.
+
+`jax.interpreters` is outside JAX's compatibility policy. Only this module and `native` use it.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxdeform._core import passes, sharding
+from jaxdeform._core.backends import BACKENDS, Backend
+from jaxdeform._core.native import Native
+from jaxdeform._core.op import Op
+from jaxdeform._core.passes import Wanted
+from jaxdeform._core.settings import Settings, xla_is_deterministic
+
+op_p = Primitive("jaxdeform")
+op_p.multiple_results = True
+op_p.def_abstract_eval(lambda *avals, settings, **params: passes.result_types(*avals, **params))
+op_p.def_impl(jax.jit(op_p.bind, static_argnames=("op", "wanted", "settings")))
+
+
+def _batch(
+    axis: Any, arrays: Any, dims: Any, *, op: Op, wanted: Wanted, settings: Settings
+) -> tuple[Any, Any]:
+    """The mapped axis becomes one more batch axis."""
+    if all(dim is None for dim in dims):
+        results = op_p.bind(*arrays, op=op, wanted=wanted, settings=settings)
+        return results, [None] * len(results)
+    stays_shared = set(op.shared) - set(wanted or ())
+    arrays = [
+        x[None]
+        if dim is None and i in stays_shared
+        else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+        for i, (x, dim) in enumerate(zip(arrays, dims, strict=True))
+    ]
+    arrays = sharding.align(arrays, op.batch_rank(arrays[0]))
+    results = op_p.bind(*arrays, op=op, wanted=wanted, settings=settings)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Any, tangents: Any, *, settings: Settings, **params: Any) -> tuple[Any, Any]:
+    """Derivatives past the first are those of the plain form."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    _, result_tangents = jax.jvp(
+        lambda *own: passes.plain(*passes.replace(primals, moving, own), **params),
+        [primals[i] for i in moving],
+        [tangents[i] for i in moving],
+    )
+    return op_p.bind(*primals, settings=settings, **params), result_tangents
+
+
+def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    """A gradient that `vjp` offers and nobody takes is not computed."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if not all(used):
+        kept = [i for i, is_used in enumerate(used) if is_used]
+        params = {**eqn.params, "wanted": tuple(eqn.params["wanted"][i] for i in kept)}
+        eqn = eqn.replace(params=params, outvars=[eqn.outvars[i] for i in kept])
+    return [True] * len(eqn.invars), eqn
+
+
+def _devices(context: Any) -> int:
+    """How many devices XLA may split the computation between."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(
+            n for name, n in context.mesh.shape.items() if name not in context.manual_axes
+        )
+    return context.num_devices
+
+
+def _require_deterministic_xla(name: str) -> None:
+    if not xla_is_deterministic():
+        raise ValueError(
+            f"{name}: deterministic_grad=True needs the native kernels on a GPU. In plain JAX, "
+            "only XLA_FLAGS=--xla_gpu_deterministic_ops=true makes gradients repeat."
+        )
+
+
+@functools.cache
+def _warn_of_fallback(why: str) -> None:
+    warnings.warn(
+        f"Falling back on plain JAX, which is many times slower: {why}. "
+        'Pass implementation="xla" to choose that without a warning.',
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _lower(
+    platform: str | None, ctx: Any, *arrays: Any, op: Op, wanted: Wanted, settings: Settings
+) -> Any:
+    unsupported = Backend(
+        None, why_missing='this platform has no kernels. Use implementation="xla"'
+    )
+    backend = BACKENDS[platform] if platform else unsupported
+    if backend.module is not None:
+        data = ctx.avals_in[0]
+        native = Native(
+            backend,
+            op.name,
+            "forward" if wanted is None else "backward",
+            data.shape[: op.batch_rank(data)],
+            _devices(ctx.module_context.axis_context),
+            settings.deterministic_grad or xla_is_deterministic(),
+        )
+        run = functools.partial(passes.by_native_calls, native=native, op=op, wanted=wanted)
+    elif settings.implementation == "native":
+        raise RuntimeError(f'{op.name}: implementation="native" is missing: {backend.why_missing}.')
+    else:
+        if settings.deterministic_grad and platform in ("cuda", "rocm"):
+            _require_deterministic_xla(op.name)
+        if platform:
+            _warn_of_fallback(backend.why_missing)
+        run = functools.partial(passes.plain, op=op, wanted=wanted)
+
+    # The types are settled, so the passes are traced without them, and never meet a mesh.
+    bare_in, bare_out = (
+        [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        results = mlir.lower_fun(run)(ctx.replace(avals_in=bare_in, avals_out=bare_out), *arrays)
+    return [
+        lower_with_sharding_in_types(ctx, x, aval)
+        for x, aval in zip(results, ctx.avals_out, strict=True)
+    ]
+
+
+batching.fancy_primitive_batchers[op_p] = _batch
+ad.primitive_jvps[op_p] = _jvp
+partial_eval.dce_rules[op_p] = _drop_unused
+
+
+# A float32 one that refuses to be lowered for a GPU on which XLA's own scatter does not repeat.
+# Only lowering knows the platform.
+deterministic_one_p = Primitive("jaxdeform_deterministic_one")
+deterministic_one_p.def_abstract_eval(lambda *, name: jax.core.ShapedArray((), np.float32))
+deterministic_one_p.def_impl(jax.jit(deterministic_one_p.bind, static_argnames="name"))
+
+
+def _lower_one(platform: str | None, ctx: Any, *, name: str) -> Any:
+    if platform in ("cuda", "rocm"):
+        _require_deterministic_xla(name)
+    return mlir.lower_fun(lambda: [jnp.float32(1)])(ctx)
+
+
+for _platform in (None, *BACKENDS):
+    mlir.register_lowering(op_p, functools.partial(_lower, _platform), _platform)
+    mlir.register_lowering(deterministic_one_p, functools.partial(_lower_one, _platform), _platform)

@@ -1,0 +1,67 @@
+"""Keeps the types of operands in step on Explicit meshes and inside `shard_map`."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def _explicit_mesh(operands: Sequence[Any]) -> Any:
+    meshes = (jax.typeof(x).sharding.mesh for x in operands)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _within(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    # Arrays can carry an Explicit mesh that nobody has set.
+    unset = jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(mesh) if unset else contextlib.nullcontext()
+
+
+def batch_sharding(x: Any, batch_rank: int, rank: int) -> NamedSharding:
+    """The sharding of an array of `rank` axes whose batch is sharded as that of the type `x`."""
+    spec = PartitionSpec(*tuple(x.sharding.spec)[:batch_rank], *[None] * (rank - batch_rank))
+    return NamedSharding(x.sharding.mesh, spec)
+
+
+def align(operands: Sequence[Any], batch_rank: int) -> list[Any]:
+    """Shards all operands alike along the batch and along nothing else, and makes all vary alike.
+
+    This happens outside `custom_vjp`, so JAX derives the collectives that the gradients need.
+    """
+    if (mesh := _explicit_mesh(operands)) is not None:
+        batch: list[Any] = [None] * batch_rank
+        taken: set[str] = set()
+        for x in operands:
+            for axis, part in enumerate(tuple(jax.typeof(x).sharding.spec)[:batch_rank]):
+                names = set(part) if isinstance(part, tuple) else {part} - {None}
+                if batch[axis] is None and names and not names & taken:
+                    batch[axis] = part
+                    taken |= names
+
+        def reshard(x: Any) -> Any:
+            parts = [p if x.shape[i] == operands[0].shape[i] else None for i, p in enumerate(batch)]
+            spec = PartitionSpec(*parts, *[None] * (x.ndim - batch_rank))
+            return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+        with _within(mesh):
+            operands = [reshard(x) for x in operands]
+
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(x, tuple(sorted(union - own)), to="varying") if union - own else x
+        for x, own in zip(operands, varying, strict=True)
+    ]
+
+
+def leave_to_compiler(
+    f: Callable[..., jax.Array], operands: Sequence[Any], batch_rank: int, result_rank: int
+) -> jax.Array:
+    """Calls `f` on aligned operands with any Explicit axes made Auto: gathers have no typing rule."""
+    if (mesh := _explicit_mesh(operands)) is None:
+        return f(*operands)
+    result = batch_sharding(jax.typeof(operands[0]), batch_rank, result_rank)
+    with _within(mesh):
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=result)(*operands)

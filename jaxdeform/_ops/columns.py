@@ -1,0 +1,158 @@
+"""Deformable convolution on a GPU: native kernels sample columns, and XLA multiplies them.
+
+That brings tensor cores, `precision` and the all-reduce of the kernel's gradient for free.
+"""
+
+import dataclasses
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdeform._core.checks import Checks
+from jaxdeform._core.native import Native
+from jaxdeform._core.op import wide_dtype
+from jaxdeform._ops.grid import Grid
+from jaxdeform._ops.sampling import ROLES, Sampling
+
+# The columns that one device holds at a time.
+CHUNK_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`features[..., Q, F] = columns[..., Q, K, C] * kernel[..., K, C / groups, F]`, and its two
+    transposes. Sums are wide, and the kernel's batch axes of size 1 are broadcast."""
+
+    groups: int
+    precision: Any
+
+    @classmethod
+    def resolve(cls, check: Checks, groups: int, precision: Any) -> "Product":
+        # The products are traced while lowering, when a context that set the default has ended.
+        if precision is None:
+            precision = jax.config.jax_default_matmul_precision
+        precision = tuple(precision) if isinstance(precision, list) else precision
+        if precision is not None:
+            vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+            try:
+                jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), vector)
+            except ValueError:
+                check.fail("precision", "be one that lax.dot_general takes", repr(precision))
+        return cls(groups, precision)
+
+    def features(self, columns: jax.Array, kernel: jax.Array) -> jax.Array:
+        result = self._einsum("{all}qkgc,{own}kcgf->{all}qgf", columns, kernel, kernel)
+        return result.reshape(*result.shape[:-2], kernel.shape[-1])
+
+    def columns(self, features: jax.Array, kernel: jax.Array) -> jax.Array:
+        return self._einsum("{all}qgf,{own}kcgf->{all}qkgc", features, kernel, kernel)
+
+    def kernel(self, columns: jax.Array, features: jax.Array, like: jax.Array) -> jax.Array:
+        result = self._einsum("{all}qkgc,{all}qgf->{own}kcgf", columns, features, like)
+        return result.reshape(like.shape)
+
+    def _einsum(self, formula: str, a: jax.Array, b: jax.Array, kernel: jax.Array) -> jax.Array:
+        batch = string.ascii_uppercase[: kernel.ndim - 3]
+        own = [i for i in range(len(batch)) if kernel.shape[i] != 1]
+        if b is kernel:
+            b = b.reshape(*(b.shape[i] for i in own), *b.shape[-3:])
+        a, b = (x.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups) for x in (a, b))
+        formula = formula.format(all=batch, own="".join(batch[i] for i in own))
+        wide = wide_dtype(a.dtype)
+        return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=wide)
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnChunks:
+    """Both passes, over chunks of output pixels. A loop over the batch would gather a sharded one."""
+
+    native: Native
+    grid: Grid
+    product: Product
+    x: jax.Array
+    kernel: jax.Array
+    offsets: jax.Array
+    modulation: jax.Array | None
+
+    def forward(self) -> jax.Array:
+        kernel = self.kernel.astype(self.x.dtype)
+
+        def step(first: Any, _: Any, output: jax.Array) -> jax.Array:
+            features = self.product.features(self._columns(self._sampling(first)), kernel)
+            return self._put(output, features.astype(output.dtype), first)
+
+        shape = (*self.native.batch, self.grid.queries, kernel.shape[-1])
+        return self._loop(step, jnp.zeros(shape, self.x.dtype))
+
+    def backward(self, cotangent: jax.Array, roles: Sequence[str]) -> dict[str, jax.Array]:
+        kernel, wide = self.kernel.astype(self.x.dtype), wide_dtype(self.x.dtype)
+        sampled = [role for role in ROLES if role in roles]
+
+        def step(
+            first: Any, is_new: jax.Array, totals: dict[str, jax.Array]
+        ) -> dict[str, jax.Array]:
+            sampling, totals = self._sampling(first), dict(totals)
+            own = jnp.where(is_new[:, None], self._take(cotangent, first), 0)
+            if "kernel" in roles:
+                totals["kernel"] += self.product.kernel(self._columns(sampling), own, kernel)
+            if sampled:
+                columns = self.product.columns(own, kernel).astype(self.x.dtype)
+                for role, value in sampling.gradients(columns, sampled, totals.get("data")).items():
+                    totals[role] = (
+                        value if role == "data" else self._put(totals[role], value, first)
+                    )
+            return totals
+
+        summed = {"data": self.x, "kernel": kernel}
+        placed = {"coordinates": self.offsets, "weights": self.modulation}
+        zeros = {role: jnp.zeros(x.shape, wide) for role, x in summed.items() if role in roles}
+        zeros |= {r: jnp.zeros_like(x) for r, x in placed.items() if r in roles and x is not None}
+        return self._loop(step, zeros)
+
+    @property
+    def _size(self) -> int:
+        """The pixels of a chunk, supposing that the batch is spread over all devices."""
+        examples = -(-self.native.examples() // self.native.devices)
+        channels = self.x.shape[-2] * self.x.shape[-1]
+        pixel_bytes = examples * self.grid.taps * channels * self.x.dtype.itemsize
+        steps = -(-self.grid.queries // max(CHUNK_BYTES // pixel_bytes, 1))
+        return -(-self.grid.queries // steps)
+
+    def _loop(self, step: Callable[[Any, jax.Array, Any], Any], initial: Any) -> Any:
+        """Folds `step(first pixel, which pixels are this chunk's own, state)` over the chunks.
+
+        The last chunk starts early rather than running short, so nothing is padded. It goes first,
+        so that what it writes for the pixels of its neighbour is overwritten.
+        """
+        size, queries = self._size, self.grid.queries
+        steps = -(-queries // size)
+
+        def body(i: Any, state: Any) -> Any:
+            start = (steps - 1 - i) * size
+            first = jnp.minimum(start, queries - size).astype(jnp.int32)
+            return step(first, first + jnp.arange(size, dtype=jnp.int32) >= start, state)
+
+        return body(0, initial) if steps == 1 else jax.lax.fori_loop(0, steps, body, initial)
+
+    def _sampling(self, first: jax.Array) -> Sampling:
+        return self.grid.sampling(
+            self.native,
+            self.x,
+            self._take(self.offsets, first),
+            None if self.modulation is None else self._take(self.modulation, first),
+            columns=True,
+            first_query=jnp.full((*self.native.batch, 1), first),
+        )
+
+    def _columns(self, sampling: Sampling) -> jax.Array:
+        channels = self.x.shape[-2] * self.x.shape[-1]
+        return self.native.merge(sampling.gather(), self._size, self.grid.taps, channels)
+
+    def _take(self, x: jax.Array, first: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(x, first, self._size, len(self.native.batch))
+
+    def _put(self, x: jax.Array, chunk: jax.Array, first: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(x, chunk, first, len(self.native.batch))

@@ -1,0 +1,106 @@
+"""Multi-scale deformable attention."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdeform._core.apply import apply
+from jaxdeform._core.checks import Checks
+from jaxdeform._core.settings import Implementation, Settings
+from jaxdeform._ops import levels, plain
+
+Method = Literal["bilinear", "discrete"]
+METHODS = ("bilinear", "discrete")
+
+
+def deform_attention(
+    value: ArrayLike,
+    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    sampling_locations: ArrayLike,
+    attention_weights: ArrayLike,
+    *,
+    level_start_index: ArrayLike | Sequence[int] | None = None,
+    points_per_level: Sequence[int] | None = None,
+    query_mask: ArrayLike | None = None,
+    method: Method = "bilinear",
+    implementation: Implementation = None,
+    deterministic_grad: bool = False,
+) -> jax.Array:
+    """Multi-scale deformable attention, as in Deformable DETR.
+
+        out[q, h] = sum over l, p of
+            weight[q, h, l, p] * I(level l of head h; y * height_l - 0.5, x * width_l - 0.5)
+
+    where `I` interpolates bilinearly between pixel centres, and is zero outside the level.
+
+    Args:
+      value: `[..., S, H, D]`: keys, heads, channels. The levels are concatenated, each row-major.
+      spatial_shapes: `[L, 2]`, each level's (height, width). It may be traced; a traced table whose
+        levels are empty, overlap or overrun `S` gives an all-NaN result.
+      sampling_locations: `[..., Q, H, L, P, 2]` as (x, y), where 0 and 1 are a level's outer edges.
+      attention_weights: `[..., Q, H, L, P]`, used as given.
+      level_start_index: `[L]`, each level's first key; by default the running sum of the areas.
+        Keys that no level covers are ignored.
+      points_per_level: a number of points for each level. One axis of their sum then replaces
+        `L, P` in the locations and the weights.
+      query_mask: `[..., Q]` booleans. A `False` query gives zeros, adds no gradient and costs no
+        sampling, whatever its locations and weights hold.
+      method: `"discrete"` reads the one pixel `clamp(trunc(x * width + 0.5))`, as RT-DETRv2 can.
+        The locations' gradient is then zero.
+      implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
+      deterministic_grad: whether gradients on a GPU have the same bits on every run.
+
+    Returns:
+      `[..., Q, H, D]`, in `value`'s dtype.
+    """
+    check = Checks("deform_attention")
+    settings = Settings.resolve(check, implementation, deterministic_grad)
+    check.choice("method", method, METHODS)
+    locations = check.floats("sampling_locations", sampling_locations)
+    operands = levels.check_operands(
+        check,
+        value,
+        spatial_shapes,
+        level_start_index,
+        locations,
+        attention_weights,
+        query_mask,
+        points_per_level,
+    )
+    if locations.dtype.itemsize < 4:
+        warnings.warn(
+            f"deform_attention: sampling_locations in {locations.dtype} cannot tell nearby pixels "
+            "apart. Compute them in float32; value and attention_weights can stay in 16 bits.",
+            stacklevel=2,
+        )
+    op = DeformAttention(2 if points_per_level is None else 1, method == "discrete")
+    return apply(op, settings, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformAttention(levels.LevelOp):
+    discrete: bool
+
+    name = "deform_attention"
+
+    @property
+    def interpolates(self) -> bool:
+        return not self.discrete
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"discrete": self.discrete}
+
+    def locate(self, y: Any, x: Any, start: Any, height: Any, width: Any) -> list[plain.Corner]:
+        y, x = y * height.astype(y.dtype), x * width.astype(x.dtype)
+        if self.discrete:
+            # The clamp keeps the product and the sum from fusing, which would move the ties.
+            y, x = (jnp.floor(jnp.maximum(position, 0) + 0.5) for position in (y, x))
+            return plain.pixel(y, x, start, height, width)
+        y = jnp.where(height > 0, y, jnp.nan)  # The table is broken.
+        return plain.bilinear(y - 0.5, x - 0.5, start, height, width)

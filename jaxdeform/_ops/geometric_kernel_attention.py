@@ -1,0 +1,108 @@
+"""Geometric kernel attention, and the windows that MapTR feeds it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxdeform._core.apply import apply
+from jaxdeform._core.checks import Checks, to_int32
+from jaxdeform._core.op import wide_dtype
+from jaxdeform._core.settings import Implementation, Settings
+from jaxdeform._ops import levels, plain
+
+
+def geometric_kernel_attention(
+    value: ArrayLike,
+    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    sampling_locations: ArrayLike,
+    attention_weights: ArrayLike,
+    *,
+    level_start_index: ArrayLike | Sequence[int] | None = None,
+    query_mask: ArrayLike | None = None,
+    implementation: Implementation = None,
+    deterministic_grad: bool = False,
+) -> jax.Array:
+    """Geometric kernel attention, as in GKT and MapTR.
+
+        out[q, h] = sum over l, p of  weight[q, h, l, p] * value[level l at (clamp y, clamp x), h]
+
+    Args:
+      value: `[..., S, H, D]`: keys, heads, channels. The levels are concatenated, each row-major.
+      spatial_shapes: `[L, 2]`, each level's (height, width), as in `deform_attention`.
+      sampling_locations: `[..., Q, H, L, P, 2]`, (x, y) pixels of their level, which are clamped
+        to its border. Floats are rounded half to even, and get a zero gradient.
+      attention_weights: `[..., Q, H, L, P]`, used as given.
+      level_start_index: `[L]`, each level's first key; by default the running sum of the areas.
+      query_mask: `[..., Q]` booleans. A `False` query gives zeros and costs no sampling.
+      implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
+      deterministic_grad: whether gradients on a GPU have the same bits on every run.
+
+    Returns:
+      `[..., Q, H, D]`, in `value`'s dtype.
+    """
+    check = Checks("geometric_kernel_attention")
+    settings = Settings.resolve(check, implementation, deterministic_grad)
+    name = "sampling_locations"
+    locations = check.array(name, sampling_locations, [jnp.number], "an integer or float dtype")
+    if jnp.issubdtype(locations.dtype, jnp.integer):
+        locations = to_int32(locations)
+    elif locations.dtype == np.float64:  # Narrowing first could make a tie of what is not one.
+        locations = locations.round()
+    else:
+        locations = check.floats(name, locations)
+    operands = levels.check_operands(
+        check, value, spatial_shapes, level_start_index, locations, attention_weights, query_mask
+    )
+    return apply(GeometricKernelAttention(sample_axes=2), settings, *operands)
+
+
+def kernel_window(
+    reference_points: ArrayLike,
+    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    kernel_size: int | Sequence[int],
+    *,
+    dilation: int | Sequence[int] = 1,
+) -> jax.Array:
+    """MapTR's locations for `geometric_kernel_attention`: a window around each reference point.
+
+        location[l, j * kh + i] = round(reference * (width_l, height_l) + tap)
+        tap = ((j - kw // 2) * dilation, (i - kh // 2) * dilation)
+
+    Args:
+      reference_points: `[..., Q, H, 2]`, normalised (x, y). Integers cannot hold NaN, so a NaN
+        point gives pixel 0: mask such queries with `query_mask`.
+      spatial_shapes: `[L, 2]`, each level's (height, width). It may be traced.
+      kernel_size: `(kh, kw)`, or one integer for both.
+      dilation: the distance between taps, as (y, x) or one integer for both.
+
+    Returns:
+      int32 `[..., Q, H, L, kh * kw, 2]` as (x, y), with the taps in column-major order.
+    """
+    check = Checks("kernel_window")
+    points = check.floats("reference_points", reference_points)
+    check.shape("reference_points", points, "... Q H 2", {})
+    shapes = levels.read_integers(check, "spatial_shapes", spatial_shapes, "L 2", {})
+    window, steps = check.pair("kernel_size", kernel_size), check.pair("dilation", dilation)
+    ys, xs = (
+        (np.arange(size) - size // 2) * step for size, step in zip(window, steps, strict=True)
+    )
+    taps = np.stack(np.meshgrid(xs, ys, indexing="ij"), axis=-1).reshape(-1, 2)
+
+    points = jnp.asarray(points)
+    dtype = wide_dtype(points.dtype)
+    centers = points.astype(dtype)[..., None, None, :] * shapes[:, None, ::-1].astype(dtype)
+    centers = jnp.clip(centers, -(2**30), 2**30)
+    return jnp.round(jnp.nan_to_num(centers + taps.astype(dtype))).astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class GeometricKernelAttention(levels.LevelOp):
+    name = "geometric_kernel_attention"
+
+    def locate(self, y: Any, x: Any, start: Any, height: Any, width: Any) -> list[plain.Corner]:
+        return plain.pixel(jnp.round(y), jnp.round(x), start, height, width)

@@ -1,0 +1,206 @@
+"""QuadTree attention: a composite of `quadtree_score` and `quadtree_aggregate`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxdeform._core import sharding
+from jaxdeform._core.checks import Checks
+from jaxdeform._core.op import wide_dtype
+from jaxdeform._core.settings import Implementation, Settings
+from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
+from jaxdeform._ops.sampling import merge_axes
+
+Variant = Literal["A", "B"]
+
+
+def quadtree_attention(
+    queries: Sequence[ArrayLike],
+    keys: Sequence[ArrayLike],
+    values: Sequence[ArrayLike],
+    top_k: int | Sequence[int],
+    *,
+    variant: Variant = "B",
+    level_weights: ArrayLike | Sequence[float] | None = None,
+    implementation: Implementation = None,
+    deterministic_grad: bool = False,
+) -> jax.Array:
+    """QuadTree attention: coarse to fine, each level looking only inside the last one's best keys.
+
+    With `z(q, t) = dot(Q_l[q], K_l[t]) / sqrt(D)`, and the heads independent:
+
+    1. At level 0 every key is a candidate, and `p_0` is the softmax of `z` over them.
+    2. At each level but the last, a query selects its `top_k` candidates of largest `p_l`.
+    3. A query's candidates at the next level are the four children of each key that its parent
+       selected. In `"B"`, `p_l` is the softmax of `z` over all of them. In `"A"`, it is the softmax
+       over each four, times the `p` that the query's parent gave theirs.
+    4. A level's message is the sum of `p_l * V_l` over the candidates; `"A"` leaves out the selected.
+    5. A finest query's result is the sum of its own and its ancestors' messages, weighted in `"B"`.
+
+    Args:
+      queries: one `[..., Y_l, X_l, H, D]` for each level, coarsest first, each twice the last on
+        both axes.
+      keys: likewise. Their maps may differ in size from the queries'.
+      values: as the keys, with any number of channels.
+      top_k: one integer, or one for each level but the last. More than there are candidates selects
+        them all, and ties go to the earlier candidate.
+      variant: `"A"` or `"B"`.
+      level_weights: `[L]`, used as given; by default `1 / L` each. Only for `"B"`.
+      implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
+      deterministic_grad: whether gradients on a GPU have the same bits on every run.
+
+    Returns:
+      `[..., Y, X, H, D]` at the finest level of queries, with the values' channels and dtype.
+    """
+    check = Checks("quadtree_attention")
+    settings = Settings.resolve(check, implementation, deterministic_grad)
+    pyramids = check_pyramids(check, queries=queries, keys=keys, values=values)
+    count = len(pyramids[0])
+    check.choice("variant", variant, ("A", "B"))
+    if level_weights is None:
+        level_weights = np.full(count, 1 / count if variant == "B" else 1.0)
+    elif variant == "A":
+        check.fail("level_weights", 'be None with variant "A"', level_weights)
+    elif isinstance(level_weights, Sequence):
+        level_weights = jnp.asarray(level_weights, float)
+    level_weights = check.floats("level_weights", level_weights)
+    check.shape("level_weights", level_weights, "L", {"L": count})
+    tree = Quadtree(check.counts("top_k", top_k, count - 1), variant, settings)
+    return _attend(tree, level_weights, *pyramids)
+
+
+def check_pyramids(check: Checks, **pyramids: Any) -> list[list[Any]]:
+    """Checks the `queries`, the `keys` and, if given, the `values`."""
+    layouts = {"queries": "... Yq Xq H D", "keys": "... Y X H D", "values": "... Y X H Dv"}
+    for name, pyramid in pyramids.items():
+        if not isinstance(pyramid, Sequence) or not pyramid:
+            check.fail(name, "be a non-empty list of levels", type(pyramid).__name__)
+        if len(pyramid) != len(pyramids["queries"]):
+            check.fail(
+                name, f"have as many levels as queries, {len(pyramids['queries'])}", len(pyramid)
+            )
+    checked: dict[str, list[Any]] = {name: [] for name in pyramids}
+    sizes: dict[str, Any] = {}
+    for level in range(len(pyramids["queries"])):
+        for name, pyramid in pyramids.items():
+            checked[name].append(check.data(f"{name}[{level}]", pyramid[level]))
+            check.shape(f"{name}[{level}]", checked[name][-1], layouts[name], sizes)
+        sizes.update({axis: 2 * sizes[axis] for axis in ("Yq", "Xq", "Y", "X")})
+    return list(checked.values())
+
+
+def _tokens(x: jax.Array) -> jax.Array:
+    """A map `[..., Y, X, H, D]` as `[..., Y * X, H, D]`."""
+    return merge_axes(x, x.ndim - 4, x.ndim - 2)
+
+
+def _to_siblings(x: jax.Array) -> jax.Array:
+    """A map `[..., Y, X, H, D]` as `[..., parents, 4, H, D]`."""
+    *batch, height, width, heads, channels = x.shape
+    x = x.reshape(*batch, height // 2, 2, width // 2, 2, heads, channels).swapaxes(-5, -4)
+    return x.reshape(*batch, height * width // 4, 4, heads, channels)
+
+
+def _to_map(x: jax.Array, height: int, width: int) -> jax.Array:
+    """`[..., parents, 4, A, B]` as the map `[..., height, width, A, B]` of the children."""
+    *batch, _, _, a, b = x.shape
+    x = x.reshape(*batch, height // 2, width // 2, 2, 2, a, b).swapaxes(-5, -4)
+    return x.reshape(*batch, height, width, a, b)
+
+
+def _children(selected: jax.Array, width: int) -> jax.Array:
+    """Keys `[..., N, K, H]` of a map of `width`, as their `[..., N, 4 K, H]` children."""
+    first = selected // width * 4 * width + selected % width * 2
+    steps = np.array([0, 1, 2 * width, 2 * width + 1], np.int32)
+    return merge_axes(first[..., None, :] + steps[:, None], first.ndim - 2, first.ndim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """Siblings are `[..., N, F]`. At level 0, all queries count as the children of one parent."""
+
+    candidates: jax.Array | None  # [..., N, K, H]; None for all keys.
+    weights: jax.Array  # [..., N, F, K, H]: of the candidates in the message.
+    selected: jax.Array | None  # [..., Y, X, top_k, H]: keys; None at the last level.
+
+
+@dataclasses.dataclass(frozen=True)
+class Quadtree:
+    top_k: tuple[int, ...]
+    variant: Variant
+    settings: Settings
+
+    def descend(self, queries: Sequence[jax.Array], keys: Sequence[jax.Array]) -> Iterator[Level]:
+        query, key = queries[0], keys[0]
+        scale = 1 / math.sqrt(max(query.shape[-1], 1))
+        z = jnp.einsum("...qhd,...khd->...qkh", _tokens(query), _tokens(key), precision="highest")
+        p, candidates = jax.nn.softmax(z[..., None, :, :, :] * scale, axis=-2), None
+
+        for level, count in enumerate(self.top_k):
+            best, slots = jax.lax.top_k(p.swapaxes(-1, -2), min(count, p.shape[-2]))
+            best, slots = best.swapaxes(-1, -2), slots.swapaxes(-1, -2)
+            if candidates is None:
+                shape = (*query.shape[:-2], *slots.shape[-2:])
+                selected, parents_p = slots.reshape(shape), best.reshape(shape)
+            else:
+                selected = jnp.take_along_axis(candidates[..., None, :, :], slots, axis=-2)
+                selected, parents_p = (_to_map(x, *query.shape[-4:-2]) for x in (selected, best))
+            if self.variant == "A":
+                slot = jnp.arange(p.shape[-2], dtype=slots.dtype)[:, None]
+                worst, worst_slot = best[..., -1:, :], slots[..., -1:, :]
+                p = jnp.where((p > worst) | ((p == worst) & (slot <= worst_slot)), 0, p)
+            yield Level(candidates, p, selected)
+
+            candidates = _children(_tokens(selected), key.shape[-3])
+            query, key = queries[level + 1], keys[level + 1]
+            siblings = _to_siblings(query * scale)
+            z = quadtree_score(siblings, _tokens(key), candidates, **self.settings.as_keywords())
+            if self.variant == "A":
+                by_parent = z.reshape(*z.shape[:-2], z.shape[-2] // 4, 4, z.shape[-1])
+                p = jax.nn.softmax(by_parent, axis=-2) * _tokens(parents_p)[..., None, :, None, :]
+                p = p.reshape(z.shape)
+            else:
+                p = jax.nn.softmax(z, axis=-2)
+        yield Level(candidates, p, None)
+
+    def attend(self, weights: jax.Array, *pyramids: Sequence[jax.Array]) -> jax.Array:
+        dtype = jnp.result_type(*pyramids[2])
+        # Scores rounded to 16 bits would tie, and select other keys.
+        wide = wide_dtype(jnp.result_type(*jax.tree.leaves(pyramids)))
+        queries, keys, values = jax.tree.map(lambda x: x.astype(wide), pyramids)
+        shape = (*queries[-1].shape[:-1], values[-1].shape[-1])
+        if 0 in shape or 0 in keys[0].shape[:-1]:
+            return jnp.zeros_like(values[0], dtype, shape)
+        weights = weights.astype(wide)
+        for i, level in enumerate(self.descend(queries, keys)):
+            value, map_shape = _tokens(values[i]), queries[i].shape[:-1]
+            if level.candidates is None:
+                message = jnp.einsum(
+                    "...nqkh,...khd->...qhd", level.weights, value, precision="highest"
+                )
+                total = weights[i] * message.reshape(*map_shape, shape[-1])
+            else:
+                options = self.settings.as_keywords()
+                message = quadtree_aggregate(level.weights, value, level.candidates, **options)
+                total = _tokens(total)[..., None, :, :] + weights[i] * message
+                total = _to_map(total, *map_shape[-3:-1])
+        return total.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attend(tree: Quadtree, weights: jax.Array, *pyramids: list[jax.Array]) -> jax.Array:
+    arrays, structure = jax.tree.flatten(pyramids)
+    rank = arrays[0].ndim
+    return sharding.leave_to_compiler(
+        lambda *own: tree.attend(own[-1], *structure.unflatten(own[:-1])),
+        [*sharding.align(arrays, rank - 4), weights],
+        rank - 4,
+        rank,
+    )

@@ -1,0 +1,108 @@
+"""Runs a case on the backend under test, proves which code ran, and compares it with the oracle."""
+
+import ctypes
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdeform._core.backends import BACKENDS
+
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+FORWARD, REVERSED, SHUFFLED = range(3)
+
+
+def backend():
+    device = jax.devices()[0]
+    version = device.client.platform_version
+    return BACKENDS["cpu" if device.platform == "cpu" else "rocm" if "rocm" in version else "cuda"]
+
+
+def is_simulated():
+    return backend().module.build_target() == "simulator"
+
+
+def configure_simulator(warp=32, order=FORWARD, seed=0, vector_atomics=True, fail=False):
+    library = ctypes.CDLL(backend().module.__file__)
+    library.jaxdeform_configure_simulator(warp, order, seed, vector_atomics, fail)
+
+
+def variants(implementation="native"):
+    """Switches the backend to each of its forms in turn, and yields that form's name."""
+    module = backend().module
+    if implementation == "native" and is_simulated():
+        for form in (64, REVERSED, 0, False), (64, SHUFFLED, 1, True), (32, SHUFFLED, 2, False), ():
+            configure_simulator(*form)
+            yield f"simulator {form}"
+    elif implementation == "native" and not backend().is_gpu:
+        for name in module.instruction_sets():
+            module.use_instruction_set(name)
+            yield name
+    else:
+        yield implementation
+
+
+def native_calls(text):
+    """The targets of the native calls in a lowered or compiled program, without their affixes."""
+    return re.findall(r'(?:@|custom_call_target=")jaxdeform_[cg]pu_(\w+)_v\d+', text)
+
+
+def both_passes(case, wanted=None, **options):
+    """A function from (cotangent, *operands) to the result and a dict of gradients."""
+    wanted = case.floats if wanted is None else wanted
+
+    def run(cotangent, *operands):
+        def function(own):
+            return case.function(*(own.get(i, x) for i, x in enumerate(operands)), **options)
+
+        result, pull_back = jax.vjp(function, {i: operands[i] for i in wanted})
+        return result, pull_back(cotangent)[0]
+
+    return run
+
+
+def evaluate(case, implementation, wanted=None, *, cotangent=None, launches=True, **options):
+    """Yields (variant, result, gradients) for each variant of the backend."""
+    arguments = (case.cotangent if cotangent is None else cotangent, *case.operands)
+    run = both_passes(case, wanted, implementation=implementation, **options)
+    compiled = jax.jit(run).lower(*arguments).compile()
+    calls = set(native_calls(compiled.as_text())) - {"sorted_scatter_backward"}
+    if implementation == "native" and launches:
+        assert calls == {f"{case.op}_forward", f"{case.op}_backward"}
+    else:
+        assert not calls
+    for variant in variants(implementation):
+        yield variant, *jax.tree.map(np.asarray, compiled(*arguments))
+
+
+def assert_close(actual, expected, tolerance=None, *, label=""):
+    """Relative to the largest expected magnitude, with NaN in the same places."""
+    assert actual.shape == expected.shape, label
+    tolerance = tolerance or TOLERANCES[jnp.dtype(actual.dtype).name]
+    actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=label)
+
+
+def assert_matches_oracle(case, result, gradients, label=""):
+    data = case.operands[case.data].dtype
+    # Only a convolution may round anything to the data's dtype on the way.
+    floor = TOLERANCES[data.name if case.op == "deform_conv" or data == np.float64 else "float32"]
+    expected_result, expected_gradients = case.expected
+    assert result.dtype == data
+    assert_close(result, expected_result, label=f"{label}: result")
+    for i, gradient in gradients.items():
+        assert gradient.dtype == case.operands[i].dtype
+        expected = expected_gradients[i]
+        assert_close(
+            np.where(np.isnan(expected), np.nan, np.asarray(gradient).astype(np.float64)),
+            expected,
+            max(floor, TOLERANCES[gradient.dtype.name]),
+            label=f"{label}: gradient {i}",
+        )
+
+
+def check(case, implementation, wanted=None, **options):
+    for variant, result, gradients in evaluate(case, implementation, wanted, **options):
+        assert_matches_oracle(case, result, gradients, variant)

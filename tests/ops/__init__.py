@@ -1,0 +1,1 @@
+"""Values and gradients. These run on every backend, the simulator included."""
