@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdeform._core.checks import Checks, Pair
+from jaxdeform._core.op import wide_dtype
 from jaxdeform._core.settings import Implementation
 from jaxdeform._ops import geometric_kernel_attention as _geometric
 from jaxdeform._ops import prelu as _prelu
@@ -141,7 +142,7 @@ def deform_conv2d(
         bias = check.floats("bias", bias)
         check.shape("bias", bias, "F", sizes)
         # Added wide, so that the bias's gradient is summed wide.
-        wide = jnp.promote_types(result.dtype, jnp.float32)
+        wide = wide_dtype(result.dtype)
         result = (result.astype(wide) + jnp.asarray(bias).astype(wide)).astype(result.dtype)
     return jnp.moveaxis(result, -1, -3)
 

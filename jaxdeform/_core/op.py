@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 def wide_dtype(dtype: Any) -> Any:
     """The dtype of coordinates and sums over data of `dtype`."""
-    return jnp.promote_types(dtype, jnp.float32)
+    return jnp.dtype("float64" if dtype == jnp.float64 else "float32")
 
 
 class Op(abc.ABC):

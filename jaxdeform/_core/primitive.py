@@ -22,10 +22,21 @@ from jaxdeform._core.op import Op
 from jaxdeform._core.passes import Wanted
 from jaxdeform._core.settings import Settings, xla_is_deterministic
 
+
+def _compile_eagerly(primitive: Primitive, *param_names: str) -> None:
+    jitted = jax.jit(primitive.bind, static_argnames=param_names)
+
+    def run(*arrays: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return jitted(*arrays, **params)
+
+    primitive.def_impl(run)
+
+
 op_p = Primitive("jaxdeform")
 op_p.multiple_results = True
 op_p.def_abstract_eval(lambda *avals, settings, **params: passes.result_types(*avals, **params))
-op_p.def_impl(jax.jit(op_p.bind, static_argnames=("op", "wanted", "settings")))
+_compile_eagerly(op_p, "op", "wanted", "settings")
 
 
 def _batch(
@@ -145,7 +156,7 @@ partial_eval.dce_rules[op_p] = _drop_unused
 # Only lowering knows the platform.
 deterministic_one_p = Primitive("jaxdeform_deterministic_one")
 deterministic_one_p.def_abstract_eval(lambda *, name: jax.core.ShapedArray((), np.float32))
-deterministic_one_p.def_impl(jax.jit(deterministic_one_p.bind, static_argnames="name"))
+_compile_eagerly(deterministic_one_p, "name")
 
 
 def _lower_one(platform: str | None, ctx: Any, *, name: str) -> Any:

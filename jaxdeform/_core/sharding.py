@@ -19,6 +19,12 @@ def _within(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh) if unset else contextlib.nullcontext()
 
 
+def may_be_partitioned() -> bool:
+    """Whether XLA might split what is being traced. `in_shardings` alone leaves no sign of it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() > 1 if mesh.empty else not mesh.are_all_axes_manual
+
+
 def batch_sharding(x: Any, batch_rank: int, rank: int) -> NamedSharding:
     """The sharding of an array of `rank` axes whose batch is sharded as that of the type `x`."""
     spec = PartitionSpec(*tuple(x.sharding.spec)[:batch_rank], *[None] * (rank - batch_rank))

@@ -87,9 +87,9 @@ def map_queries(
     size = -(-queries // steps)
 
     def split(x: jax.Array, own: int) -> jax.Array:
-        padding = [(0, steps * size - queries if i == own else 0) for i in range(x.ndim)]
-        # Repeating the last query brings in no non-finite number that was not already there.
-        x = jnp.pad(x, padding, mode="edge")
+        # Padded with its first queries, since made-up ones might read a non-finite pixel.
+        if missing := steps * size - queries:
+            x = jnp.concatenate([x, jax.lax.slice_in_dim(x, 0, missing, axis=own)], own)
         return jnp.moveaxis(x.reshape(*x.shape[:own], steps, size, *x.shape[own + 1 :]), own, 0)
 
     y = jax.lax.map(lambda xs: f(*xs), [split(x, own) for x, own in zip(arrays, axes, strict=True)])

@@ -122,6 +122,17 @@ def _children(selected: jax.Array, width: int) -> jax.Array:
     return merge_axes(first[..., None, :] + steps[:, None], first.ndim - 2, first.ndim)
 
 
+def _top_slots(p: jax.Array, count: int) -> jax.Array:
+    """Where the `count` largest of `p[..., K, H]` are along `K`, the lower slot first in a tie."""
+    p = p.swapaxes(-1, -2)
+    # top_k is much the faster, but XLA gathers a sharded batch for it.
+    if sharding.may_be_partitioned():
+        slots = jnp.argsort(p, descending=True)[..., :count].astype(jnp.int32)
+    else:
+        slots = jax.lax.top_k(p, count)[1]
+    return slots.swapaxes(-1, -2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Level:
     """Siblings are `[..., N, F]`. At level 0, all queries count as the children of one parent."""
@@ -144,8 +155,8 @@ class Quadtree:
         p, candidates = jax.nn.softmax(z[..., None, :, :, :] * scale, axis=-2), None
 
         for level, count in enumerate(self.top_k):
-            best, slots = jax.lax.top_k(p.swapaxes(-1, -2), min(count, p.shape[-2]))
-            best, slots = best.swapaxes(-1, -2), slots.swapaxes(-1, -2)
+            slots = _top_slots(jax.lax.stop_gradient(p), min(count, p.shape[-2]))
+            best = jnp.take_along_axis(p, slots, axis=-2)
             if candidates is None:
                 shape = (*query.shape[:-2], *slots.shape[-2:])
                 selected, parents_p = slots.reshape(shape), best.reshape(shape)

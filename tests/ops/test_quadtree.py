@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
+from jaxdeform._core import sharding
 from tests import cases, oracle
 from tests.harness import assert_close, check, native_calls
 
@@ -83,7 +84,9 @@ def test_attention_in_bfloat16_with_level_weights(implementation):
 
 
 @pytest.mark.parametrize("variant", ["A", "B"])
-def test_ties_go_to_the_lower_slot(variant, implementation):
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_ties_go_to_the_lower_slot(partitioned, variant, implementation, patch):
+    patch(sharding, "may_be_partitioned", lambda: partitioned)
     queries, keys, values = pyramids()
     inputs = [[np.zeros_like(x) for x in queries], keys, values]
     result = jd.quadtree_attention(*inputs, 3, variant=variant, implementation=implementation)

@@ -1,0 +1,1 @@
+"""Benchmarks against every installed peer. Run `python -m benchmarks --help`."""

@@ -1,0 +1,58 @@
+"""Prints benchmarks as Markdown. Run nothing else meanwhile."""
+
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+
+from benchmarks import measure, ops
+
+STUDIES = {}
+
+
+def machine() -> str:
+    name = jax.devices()[0].device_kind
+    if not measure.on_gpu():
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        name = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+    limits = measure.limits()
+    return (
+        f"{name}; jax {jax.__version__}; {limits.bytes_per_ms / 1e6:.0f} GB/s and "
+        f"{limits.multiply_adds_per_ms / 1e6:.0f} G multiply-adds/s measured."
+    )
+
+
+def main() -> None:
+    everything = [*ops.WORKLOADS, *STUDIES]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"all, or those that start so: {', '.join(everything)}"
+    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="only this one")
+    parser.add_argument("--locations", choices=["local", "uniform"], help="only these")
+    parser.add_argument("--no-peers", action="store_true", help="time only the native kernels")
+    arguments = parser.parse_args()
+    if unknown := [n for n in arguments.names if not any(own.startswith(n) for own in everything)]:
+        parser.error(f"no benchmark starts with {unknown[0]!r}")
+    names = [name for name in everything if name.startswith(tuple(arguments.names) or "")]
+
+    print(machine(), end="\n\n")
+    reports = [STUDIES[name]() for name in names if name in STUDIES]
+    if workloads := [name for name in names if name in ops.WORKLOADS]:
+        dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]
+        locations = [arguments.locations] if arguments.locations else ["local", "uniform"]
+        reports.insert(0, ops.report(workloads, dtypes, locations, not arguments.no_peers))
+    for report in reports:
+        for line in report:
+            print(line, flush=True)
+        print()
+
+
+if __name__ == "__main__":
+    main()

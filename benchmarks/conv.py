@@ -1,0 +1,150 @@
+"""Deformable convolution and aggregation, with a 3 x 3 window."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdeform as jd
+from benchmarks import jax_peers, measure
+from benchmarks.workload import (
+    Contender,
+    Workload,
+    from_jax,
+    from_torch,
+    installed,
+    normal,
+    off_the_kinks,
+)
+
+# x, kernel, offsets and modulation with the channels first.
+_TORCH_ORDERS = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 4, 5, 6, 1, 2), (0, 3, 4, 5, 1, 2))
+
+
+def _operands(dtype: Any, local: bool, shape: tuple[int, ...], groups: int) -> list[np.ndarray]:
+    rng, taps = np.random.default_rng(0), (*shape[:3], groups, 3, 3)
+    offsets = 2 * normal(*taps, 2)
+    if not local:
+        own = np.moveaxis(np.indices(shape[1:3]), 0, -1)[:, :, None, None, None]
+        offsets = rng.random(offsets.shape) * shape[1:3] - own
+    return [normal(*shape).astype(dtype), off_the_kinks(offsets), rng.random(taps).astype(dtype)]
+
+
+def _samples(image: jax.Array, offsets: jax.Array, weights: jax.Array) -> jax.Array:
+    """One group's weighted samples, `[Y, X, kh, kw, D]`."""
+    u, v, i, j = jnp.indices(weights.shape, sparse=True)
+    y, x = u + i - 1 + offsets[..., 0], v + j - 1 + offsets[..., 1]
+    return jax_peers.interpolate(image, y, x, weights)
+
+
+def _jax_conv(lean: bool) -> jax_peers.Function:
+    def convolve(x: jax.Array, kernel: jax.Array, offsets: jax.Array, modulation: jax.Array) -> Any:
+        groups = offsets.shape[3]
+        kernels = jnp.moveaxis(
+            kernel.astype(jnp.float32).reshape(3, 3, groups, -1, kernel.shape[-1]), 2, 0
+        )
+
+        def group(image: Any, own_offsets: Any, own_modulation: Any, own_kernel: Any) -> Any:
+            return jnp.tensordot(
+                _samples(image.astype(jnp.float32), own_offsets, own_modulation), own_kernel, 3
+            )
+
+        def example(arrays: Any) -> Any:
+            image, *rest = arrays
+            own = [
+                jnp.moveaxis(a, 2, 0) for a in (image.reshape(*image.shape[:2], groups, -1), *rest)
+            ]
+            if not lean:
+                return jax.vmap(group)(*own, kernels).sum(0)
+            return jax.lax.map(lambda a: jax.checkpoint(group)(*a), [*own, kernels]).sum(0)
+
+        arrays = (x, offsets, modulation)
+        return jax.lax.map(example, arrays) if lean else jax.vmap(example)(arrays)
+
+    return convolve
+
+
+def _torch_conv(library: str, workload: Workload) -> Contender | None:
+    if not installed("torch", library) or (library == "deformops" and not measure.on_gpu()):
+        return None
+    if library == "deformops":
+        from deformops.integrations.torchvision import deform_conv2d
+    else:
+        from torchvision.ops import deform_conv2d
+
+    def convolve(x: Any, kernel: Any, offsets: Any, mask: Any) -> Any:
+        return deform_conv2d(
+            x, offsets.flatten(1, 4), kernel, padding=(1, 1), mask=mask.flatten(1, 3)
+        )
+
+    return from_torch(convolve, workload, _TORCH_ORDERS, _TORCH_ORDERS[0])
+
+
+def _onnxruntime(workload: Workload) -> Contender | None:
+    if measure.on_gpu() or not installed("onnx", "onnxruntime"):
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    x, kernel, offsets, mask = (
+        np.ascontiguousarray(a.astype(np.float32).transpose(order))
+        for a, order in zip(workload.operands, _TORCH_ORDERS, strict=True)
+    )
+    feeds = {"x": x, "offset": offsets, "mask": mask}
+    feeds = {name: a.reshape(len(a), -1, *a.shape[-2:]) for name, a in feeds.items()}
+    inputs = ["x", "kernel", "offset", "", "mask"]
+    graph = helper.make_graph(
+        [helper.make_node("DeformConv", inputs, ["y"], pads=[1] * 4, offset_group=mask.shape[1])],
+        "conv",
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, a.shape)
+            for name, a in feeds.items()
+        ],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(kernel, "kernel")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return Contender(lambda: session.run(None, feeds), None, lambda y: [y[0].transpose(0, 2, 3, 1)])
+
+
+def _ordinary(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=numbers)
+
+
+def conv(dtype: Any, local: bool, *, shape: tuple[int, ...], groups: int) -> Workload:
+    x, offsets, modulation = _operands(dtype, local, shape, groups)
+    channels = shape[-1]
+    kernel = (normal(3, 3, channels, channels) / (3 * channels**0.5)).astype(dtype)
+    return Workload(
+        jd.deform_conv,
+        (x, kernel, offsets, modulation),
+        9 * x.size * (channels + 4),
+        {
+            **jax_peers.plain_and_lean(_jax_conv),
+            "torchvision": functools.partial(_torch_conv, "torchvision"),
+            "deformops": functools.partial(_torch_conv, "deformops"),
+            "onnxruntime": _onnxruntime,
+        },
+        {
+            "ordinary convolution": lambda _: from_jax(
+                _ordinary, Workload(_ordinary, (x, kernel), 0, {})
+            )
+        },
+    )
+
+
+def _jax_aggregate(lean: bool) -> jax_peers.Function:
+    by_group = jax_peers.over_heads(lambda *own: _samples(*own).sum((2, 3)), (2, 2, 2), 2, lean)
+    return lambda x, offsets, weights: by_group(
+        x.reshape(*offsets.shape[:4], -1), offsets, weights
+    ).reshape(x.shape)
+
+
+def aggregate(dtype: Any, local: bool) -> Workload:
+    operands = _operands(dtype, local, (8, 56, 56, 64), 4)
+    peers = jax_peers.plain_and_lean(_jax_aggregate)
+    return Workload(jd.deform_aggregate, operands, 36 * operands[0].size, peers)

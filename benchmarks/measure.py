@@ -1,0 +1,102 @@
+"""Times a call, and measures its memory and the machine's limits."""
+
+import ctypes
+import dataclasses
+import functools
+import gc
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+MIB = 1 << 20
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def wait(results: Any) -> Any:
+    if on_gpu() and "torch" in sys.modules:
+        sys.modules["torch"].cuda.synchronize()
+    return jax.block_until_ready(results)
+
+
+def milliseconds(call: Callable[[], Any], budget: float = 1.0) -> float:
+    """The median time of a warm call, over `budget` seconds and at least two calls."""
+    time.sleep(0.1)  # The last contender's threads may still be spinning.
+    # A GPU call can be shorter than the wait for it, so several are queued at a time.
+    queued = 10 if on_gpu() else 1
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < budget:
+        start = time.perf_counter()
+        for _ in range(queued):
+            results = call()
+        wait(results)
+        times.append(time.perf_counter() - start)
+        del results
+    return 1e3 * statistics.median(times) / queued
+
+
+def _resident(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) << 10
+
+
+def working_mebibytes(call: Callable[[], Any], planned_bytes: int | None = None) -> float:
+    """A call's peak memory beyond its inputs and results.
+
+    On a CPU that is the growth of the resident set, so the heap counts. On a GPU it is XLA's plan
+    where there is one, else the peak of PyTorch's allocator.
+    """
+    gc.collect()
+    if on_gpu():
+        if planned_bytes is not None:
+            return planned_bytes / MIB
+        cuda = sys.modules["torch"].cuda
+        cuda.reset_peak_memory_stats()
+        results = wait(call())
+        return (cuda.max_memory_allocated() - cuda.memory_allocated()) / MIB
+    if not Path("/proc/self/clear_refs").exists():
+        return float("nan")
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _resident("VmRSS")
+    results = wait(call())
+    return (
+        max(_resident("VmHWM") - before - sum(x.nbytes for x in jax.tree.leaves(results)), 0) / MIB
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    bytes_per_ms: float
+    multiply_adds_per_ms: float
+
+    def floor(self, moved: float, multiply_adds: float) -> float:
+        return max(moved / self.bytes_per_ms, multiply_adds / self.multiply_adds_per_ms)
+
+
+@functools.cache
+def limits() -> Limits:
+    """The rates of an update in place of 512 MiB, and of a large float32 matrix product."""
+    state = [jnp.ones(128 * MIB)]
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def sweep() -> jax.Array:
+        state[0] = increment(state[0])
+        return state[0]
+
+    matrix = jnp.ones((2048, 2048))
+    square = jax.jit(lambda x: x @ x)
+    wait([sweep(), square(matrix)])
+    return Limits(
+        2 * state[0].nbytes / milliseconds(sweep), 2048**3 / milliseconds(lambda: square(matrix))
+    )
