@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(jaxdeform LANGUAGES CXX)
 
 set(JAXDEFORM_GPU "auto" CACHE STRING "The GPU backend: auto, cuda, rocm or none")
-set(JAXDEFORM_GPU_ARCHS "" CACHE STRING "Architectures, such as sm_90 or gfx942; empty for the usual")
+set(JAXDEFORM_GPU_ARCHS "" CACHE STRING "Architectures, such as sm_90 or gfx942; empty for the usual and the local")
 option(JAXDEFORM_CPU "Build the CPU backend" ON)
 option(JAXDEFORM_WERROR "Treat warnings as errors" OFF)
 option(JAXDEFORM_TESTS "Define the tests' own native targets" OFF)

@@ -56,9 +56,10 @@ def _jax_conv(lean: bool) -> jax_peers.Function:
             own = [
                 jnp.moveaxis(a, 2, 0) for a in (image.reshape(*image.shape[:2], groups, -1), *rest)
             ]
+            own.append(kernels)
             if not lean:
-                return jax.vmap(group)(*own, kernels).sum(0)
-            return jax.lax.map(lambda a: jax.checkpoint(group)(*a), [*own, kernels]).sum(0)
+                return jax.vmap(group)(*own).sum(0)
+            return jax.lax.map(lambda a: jax.checkpoint(group)(*a), own).sum(0)
 
         arrays = (x, offsets, modulation)
         return jax.lax.map(example, arrays) if lean else jax.vmap(example)(arrays)

@@ -95,7 +95,7 @@ def from_torch(
 ) -> Contender:
     """`orders` transposes each operand into the peer's own layout, before any timing starts.
 
-    With `widen`, 16-bit operands are cast to float32 within the call, so that sums are as wide as ours.
+    With `widen`, 16-bit operands become float32 within the call, so sums are as wide as ours.
     """
     import torch
 

@@ -3,10 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <atomic>
-
-#include "cpp/ops.h"
-#include "kernels/cpu/kernels.h"
+#include "cpp/cpu_calls.h"
 #include "kernels/cpu/memory.h"
 
 namespace jaxdeform::cpu {
@@ -14,54 +11,7 @@ namespace {
 
 namespace nb = nanobind;
 
-const std::vector<const Kernels*> kSupported = SupportedKernels();
-std::atomic<size_t> chosen{kSupported.size() - 1};
-
-// Rows of 8, 24, 40... channels are whole vectors for AVX2, and would be padded for AVX-512.
-const Kernels& KernelsFor(int64_t channels) {
-  const size_t widest = chosen;
-  const bool prefers_narrower = kSupported[widest]->float_lanes == 16 && channels % 16 == 8;
-  return *kSupported[widest - prefers_narrower];
-}
-
-template <SamplingCall (*Read)(const Call&)>
-void Sample(const Threads& threads, const Call& call) {
-  const auto [problem, sampler, gradients, is_backward] = Read(call);
-  const Kernels& kernels = KernelsFor(problem.channels);
-  is_backward ? kernels.sampling_backward(threads, problem, sampler, gradients)
-              : kernels.sampling_forward(threads, problem, sampler);
-}
-
-void Convolve(const Threads& threads, const Call& call) {
-  const auto [columns, sampler, gradients, is_backward] = ReadColumnsWithoutVectors(call);
-  const Tensor kernel = call.Operand("kernel");
-  const int64_t groups = call.Size("feature_groups"), features = kernel.Axes<3>()[2];
-  const int64_t channels = columns.heads * columns.channels;
-  Require(channels % groups == 0 && features % groups == 0,
-          "attribute feature_groups must divide the channels and the features");
-  Require(columns.batch % kernel.batch() == 0, "kernel's batch must divide data's");
-  const Shape kernel_axes = {columns.samples, channels / groups, features};
-  const Convolution problem = {
-      columns,
-      std::get<ColumnSampler>(sampler),
-      kernel.batch(),
-      groups,
-      features,
-      kernel.Floats(kernel.batch(), kernel_axes),
-      OutputOrCotangent(call).Floats(columns.batch, {columns.queries, features})};
-  const Array kernel_gradient =
-      call.OptionalResult("kernel_grad").Floats(kernel.batch(), kernel_axes);
-  const Kernels& kernels = KernelsFor(columns.channels);
-  is_backward ? kernels.convolution_backward(threads, problem, {gradients, kernel_gradient})
-              : kernels.convolution_forward(threads, problem);
-}
-
-void Rectify(const Threads& threads, const Call& call) {
-  const Prelu problem = ReadPrelu(call);
-  KernelsFor(problem.inner == 1 ? problem.channels : 0).prelu(threads, problem);
-}
-
-template <void (*Run)(const Threads&, const Call&)>
+template <Runner Run>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   static auto* handler =
       ffi::Ffi::Bind()
@@ -87,16 +37,10 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 
 nb::dict Handlers() {
   nb::dict handlers;
-  const auto add = [&](const char* op, XLA_FFI_Handler* handler) {
+  ForEachRunner([&](const char* op, auto runner) {
+    XLA_FFI_Handler* const handler = Handle<decltype(runner)::value>;
     handlers[op] = nb::capsule(reinterpret_cast<void*>(handler));
-  };
-  add("deform_attention", Handle<Sample<ReadDeformAttention>>);
-  add("deform_aggregate", Handle<Sample<ReadDeformAggregate>>);
-  add("deform_conv", Handle<Convolve>);
-  add("geometric_kernel_attention", Handle<Sample<ReadGeometricKernelAttention>>);
-  add("quadtree_score", Handle<Sample<ReadQuadtree>>);
-  add("quadtree_aggregate", Handle<Sample<ReadQuadtree>>);
-  add("prelu", Handle<Rectify>);
+  });
   return handlers;
 }
 

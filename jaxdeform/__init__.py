@@ -1,11 +1,13 @@
 """Fast deformable attention, deformable convolution and their relatives for JAX."""
 
+import importlib as _importlib
 import pkgutil as _pkgutil
+import types as _types
 
-# Python started in a checkout finds this folder first; the compiled modules are in the installed one.
+# Python started in a checkout finds this folder first, and the compiled modules in the installed.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from jaxdeform import compat
+from jaxdeform import compat, pyramid
 from jaxdeform._core.backends import export_checks
 from jaxdeform._core.settings import use_implementation
 from jaxdeform._ops.deform_aggregate import deform_aggregate
@@ -27,8 +29,16 @@ __all__ = [
     "geometric_kernel_attention",
     "kernel_window",
     "prelu",
+    "pyramid",
     "quadtree_aggregate",
     "quadtree_attention",
     "quadtree_score",
     "use_implementation",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    """`layers` and `plot` need extras, so they are imported when first used."""
+    if name in ("layers", "plot"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

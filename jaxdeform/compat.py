@@ -16,6 +16,7 @@ from jaxdeform._ops.deform_aggregate import deform_aggregate as _deform_aggregat
 from jaxdeform._ops.deform_attention import deform_attention as _deform_attention
 from jaxdeform._ops.deform_conv import deform_conv as _deform_conv
 from jaxdeform._ops.grid import Grid
+from jaxdeform._ops.levels import Shapes, Starts
 from jaxdeform._ops.sampling import merge_axes
 
 __all__ = [
@@ -34,8 +35,8 @@ def _merge_heads(x: jax.Array) -> jax.Array:
 
 def ms_deform_attn(
     value: ArrayLike,
-    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
-    level_start_index: ArrayLike | Sequence[int] | None,
+    spatial_shapes: Shapes,
+    level_start_index: Starts,
     sampling_locations: ArrayLike,
     attention_weights: ArrayLike,
     *,
@@ -57,15 +58,15 @@ def ms_deform_attn(
 
 def geometric_kernel_attention(
     value: ArrayLike,
-    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
-    level_start_index: ArrayLike | Sequence[int] | None,
+    spatial_shapes: Shapes,
+    level_start_index: Starts,
     sampling_locations: ArrayLike,
     attention_weights: ArrayLike,
     *,
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
-    """`jaxdeform.geometric_kernel_attention` in MapTR's order, with the result as `[B, Q, H * D]`."""
+    """`jaxdeform.geometric_kernel_attention` in MapTR's order, with a result of `[B, Q, H * D]`."""
     result = _geometric.geometric_kernel_attention(
         value,
         spatial_shapes,
@@ -247,7 +248,7 @@ def dcnv4(
 ) -> jax.Array:
     """The DCNv4 op: `dcnv3`, with its offsets and mask packed into one array.
 
-    `offset_mask [B, Yo, Xo, at least 3 G K]` holds for each group `2 K` offsets and then `K` weights.
+    `offset_mask [B, Yo, Xo, at least 3 G K]` holds for each group `2 K` offsets, then `K` weights.
     Channels past `3 G K` are padding.
     """
     check = Checks("compat.dcnv4")

@@ -215,7 +215,8 @@ def score(batch=(2,), *, queries=3, siblings=4, samples=5, keys=11, heads=2, cha
 
 
 def gather(
-    batch=(2,), *, queries=3, siblings=4, samples=5, keys=11, heads=2, channels=8, shared=True, seed=0
+    batch=(2,), *, queries=3, siblings=4, samples=5, keys=11, heads=2, channels=8, shared=True,
+    seed=0,
 ):  # fmt: skip
     draw = Draw(seed, batch)
     operands = (

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
         "--module",
         help="a module built for tests, without its suffix, to run in place of the CPU backend",
     )
+    parser.addoption("--sample", action="store_true", help="treat every test as a slow matrix")
     parser.addoption("--all", action="store_true", help="run the slow matrices whole")
 
 
@@ -43,8 +44,9 @@ def pytest_collection_modifyitems(config, items):
         return
     counts, kept, dropped = {}, [], []
     for item in items:
-        if item.get_closest_marker("matrix"):
-            group = item.originalname, item.callspec.params.get("implementation")
+        is_sampled = item.get_closest_marker("matrix") or config.getoption("--sample")
+        if is_sampled and hasattr(item, "callspec"):
+            group = item.path, item.originalname, item.callspec.params.get("implementation")
             n = counts[group] = counts.get(group, -1) + 1
             # Shifted every few cases, or a matrix three wide would lose whole columns.
             (dropped if (n + n // 9) % 3 else kept).append(item)

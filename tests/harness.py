@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdeform._core.backends import BACKENDS
+from jaxdeform._core.backends import BACKENDS, platform_of
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 FORWARD, REVERSED, SHUFFLED = range(3)
 
 
 def backend():
-    device = jax.devices()[0]
-    version = device.client.platform_version
-    return BACKENDS["cpu" if device.platform == "cpu" else "rocm" if "rocm" in version else "cuda"]
+    return BACKENDS[platform_of(jax.devices()[0])]
 
 
 def is_simulated():

@@ -1,4 +1,4 @@
-"""Every op under JAX's transformations. Right values prove nothing here without the native calls."""
+"""Every op under JAX's transformations. Right values prove nothing without the native calls."""
 
 import collections
 import dataclasses

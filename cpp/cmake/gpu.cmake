@@ -10,12 +10,14 @@ find_program(JAXDEFORM_NVCC nvcc HINTS ${cuda_roots} PATHS /usr/local/cuda PATH_
 find_program(JAXDEFORM_HIPCC hipcc HINTS ${rocm_roots} PATH_SUFFIXES bin)
 
 function(jaxdeform_add_gpu_module name archs command runtime)
+  list(JOIN archs "/" arch_names)
   set(objects)
   foreach(source ${JAXDEFORM_GPU_SOURCES})
     set(object ${PROJECT_BINARY_DIR}/${source}${name}.o)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${command} -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}
+        -DJAXDEFORM_ARCHS="${arch_names}"
         -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu -o ${object}
       DEPENDS ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu
       DEPFILE ${object}.d
@@ -24,7 +26,6 @@ function(jaxdeform_add_gpu_module name archs command runtime)
     list(APPEND objects ${object})
   endforeach()
   jaxdeform_add_module(${name} cpp/gpu_module.cc ${objects})
-  list(JOIN archs " " arch_names)
   target_compile_definitions(${name} PRIVATE JAXDEFORM_MODULE=${name} JAXDEFORM_ARCHS="${arch_names}")
   target_link_libraries(${name} PRIVATE ${runtime} ${CMAKE_DL_LIBS} rt)
 endfunction()
@@ -41,6 +42,16 @@ function(jaxdeform_add_cuda archs)
   if(NOT archs)
     execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
     string(REGEX MATCHALL "sm_(80|90|100)" archs "${known}")
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+      OUTPUT_VARIABLE capabilities ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+    foreach(capability ${capabilities})
+      string(REPLACE "." "" arch sm_${capability})
+      if(known MATCHES "${arch}")
+        list(APPEND archs ${arch})
+      endif()
+    endforeach()
+    list(REMOVE_DUPLICATES archs)
     list(SORT archs COMPARE NATURAL)
   endif()
   set(command ${nvcc} -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra)
@@ -62,7 +73,10 @@ function(jaxdeform_add_rocm archs)
   endif()
   find_library(JAXDEFORM_HIP_RUNTIME amdhip64 HINTS ${rocm_roots} PATH_SUFFIXES lib REQUIRED)
   if(NOT archs)
-    set(archs gfx90a gfx942 gfx1100)
+    find_program(JAXDEFORM_AGENTS rocm_agent_enumerator HINTS ${rocm_roots} PATH_SUFFIXES bin)
+    execute_process(COMMAND ${JAXDEFORM_AGENTS} OUTPUT_VARIABLE agents ERROR_QUIET)
+    string(REGEX MATCHALL "gfx[1-9][0-9a-f]+" archs "gfx90a gfx942 gfx1100 ${agents}")
+    list(REMOVE_DUPLICATES archs)
   endif()
   separate_arguments(flags UNIX_COMMAND "${JAXDEFORM_HIP_FLAGS}")
   # Without -munsafe-fp-atomics, every atomic addition is a compare-and-swap loop.

@@ -59,6 +59,13 @@ def _load(platform: str) -> Backend:
 BACKENDS = {platform: _load(platform) for platform in _XLA_PLATFORMS}
 
 
+def platform_of(device: Any) -> str:
+    """A device's key in BACKENDS, if it has one. JAX calls both vendors' devices "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` with which `jax.export.export` accepts the native kernels.
 

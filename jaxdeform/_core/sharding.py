@@ -65,7 +65,7 @@ def align(operands: Sequence[Any], batch_rank: int) -> list[Any]:
 def leave_to_compiler(
     f: Callable[..., jax.Array], operands: Sequence[Any], batch_rank: int, result_rank: int
 ) -> jax.Array:
-    """Calls `f` on aligned operands with any Explicit axes made Auto: gathers have no typing rule."""
+    """Calls `f` on aligned operands with Explicit axes made Auto: gathers have no typing rule."""
     if (mesh := _explicit_mesh(operands)) is None:
         return f(*operands)
     result = batch_sharding(jax.typeof(operands[0]), batch_rank, result_rank)

@@ -33,7 +33,7 @@ class Product:
     def resolve(cls, check: Checks, groups: int, precision: Any) -> "Product":
         # The products are traced while lowering, when a context that set the default has ended.
         if precision is None:
-            precision = jax.config.jax_default_matmul_precision
+            precision = jax.default_matmul_precision.value
         precision = tuple(precision) if isinstance(precision, list) else precision
         if precision is not None:
             vector = jax.ShapeDtypeStruct((1,), jnp.float32)
@@ -67,7 +67,7 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class ColumnChunks:
-    """Both passes, over chunks of output pixels. A loop over the batch would gather a sharded one."""
+    """Both passes, over chunks of output pixels. Looping over a sharded batch would gather it."""
 
     native: Native
     grid: Grid

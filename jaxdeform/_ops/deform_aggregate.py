@@ -30,7 +30,7 @@ def deform_aggregate(
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
-    """Deformable aggregation, as in DCNv3 and DCNv4: a deformable convolution with no kernel matrix.
+    """Deformable aggregation, as in DCNv3 and DCNv4: a deformable convolution with no kernel.
 
         out[u, v, c] = sum over i, j of  weights[u, v, g, i, j] * I(x[c]; y, x)
         y = u * stride_y - top + m + offset_scale * (i * dilation_y - m + dy)        (x likewise)

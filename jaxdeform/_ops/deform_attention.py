@@ -20,11 +20,11 @@ METHODS = ("bilinear", "discrete")
 
 def deform_attention(
     value: ArrayLike,
-    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    spatial_shapes: levels.Shapes,
     sampling_locations: ArrayLike,
     attention_weights: ArrayLike,
     *,
-    level_start_index: ArrayLike | Sequence[int] | None = None,
+    level_start_index: levels.Starts = None,
     points_per_level: Sequence[int] | None = None,
     query_mask: ArrayLike | None = None,
     method: Method = "bilinear",

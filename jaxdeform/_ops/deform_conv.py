@@ -58,7 +58,9 @@ def deform_conv(
       precision: of the matrix products, as in `lax.dot_general`. The native CPU kernel always has
         the highest.
       implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
-      deterministic_grad: whether gradients on a GPU have the same bits on every run.
+      deterministic_grad: whether gradients on a GPU have the same bits on every run. The matrix
+        products there are XLA's, which may pick other kernels each time it compiles, unless
+        `XLA_FLAGS` has `--xla_gpu_deterministic_ops=true`.
 
     Returns:
       `[..., Yo, Xo, F]`, in `x`'s dtype.

@@ -18,11 +18,11 @@ from jaxdeform._ops import levels, plain
 
 def geometric_kernel_attention(
     value: ArrayLike,
-    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    spatial_shapes: levels.Shapes,
     sampling_locations: ArrayLike,
     attention_weights: ArrayLike,
     *,
-    level_start_index: ArrayLike | Sequence[int] | None = None,
+    level_start_index: levels.Starts = None,
     query_mask: ArrayLike | None = None,
     implementation: Implementation = None,
     deterministic_grad: bool = False,
@@ -63,7 +63,7 @@ def geometric_kernel_attention(
 
 def kernel_window(
     reference_points: ArrayLike,
-    spatial_shapes: ArrayLike | Sequence[Sequence[int]],
+    spatial_shapes: levels.Shapes,
     kernel_size: int | Sequence[int],
     *,
     dilation: int | Sequence[int] = 1,

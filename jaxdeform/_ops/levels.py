@@ -4,17 +4,22 @@ import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxdeform._core.checks import Checks, to_int32
 from jaxdeform._core.native import Native
 from jaxdeform._core.op import Shape
 from jaxdeform._ops import plain
 from jaxdeform._ops.sampling import Sampling, SamplingOp, merge_axes
+
+Shapes = ArrayLike | Sequence[Sequence[int]]
+Starts = ArrayLike | Sequence[int] | None
 
 _LONGEST_SIDE = 2**30 - 1  # The kernels clamp coordinates to 2^30, which must be outside.
 
@@ -36,7 +41,7 @@ def _concrete_starts(check: Checks, shapes: np.ndarray, starts: Any, keys: Any) 
         if areas.sum() != keys:
             check.fail(
                 "spatial_shapes",
-                f"add up to the {keys} keys of value (pass level_start_index to allow padding)",
+                f"add up to the {keys} keys (pass level_start_index to allow padding)",
                 f"{shapes.tolist()}, which have {areas.sum()}",
             )
         return np.cumsum(areas) - areas
@@ -66,6 +71,25 @@ def _traced_table(shapes: Any, starts: Any, keys: Any) -> tuple[jax.Array, jax.A
     return jnp.where(sound, jnp.stack([height, width, starts], axis=1), 0), sound
 
 
+def read_table(
+    check: Checks, spatial_shapes: Any, level_start_index: Any, sizes: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Each level's height, width and start as `[L, 3]`, and whether they fit `sizes["S"]` keys.
+
+    A concrete table that does not fit raises. `sizes` gains `L`.
+    """
+    shapes = read_integers(check, "spatial_shapes", spatial_shapes, "L 2", sizes)
+    starts = level_start_index
+    if starts is not None:
+        starts = read_integers(check, "level_start_index", starts, "L", sizes)
+    if isinstance(shapes, np.ndarray) and ((shapes < 1) | (shapes > _LONGEST_SIDE)).any():
+        check.fail("spatial_shapes", "have sides from 1 to 2^30 - 1", shapes.tolist())
+    if not isinstance(shapes, np.ndarray) or not isinstance(starts, np.ndarray | None):
+        return _traced_table(shapes, starts, sizes["S"])
+    starts = _concrete_starts(check, shapes, starts, sizes["S"])
+    return to_int32(np.column_stack([shapes, starts])), np.True_
+
+
 def check_operands(
     check: Checks,
     value: Any,
@@ -81,10 +105,7 @@ def check_operands(
     value = check.data("value", value)
     check.shape("value", value, "... S H D", sizes)
     check.rows("value", sizes["S"])
-    shapes = read_integers(check, "spatial_shapes", spatial_shapes, "L 2", sizes)
-    starts = level_start_index
-    if starts is not None:
-        starts = read_integers(check, "level_start_index", starts, "L", sizes)
+    table, sound = read_table(check, spatial_shapes, level_start_index, sizes)
 
     samples = "L P" if points_per_level is None else "sum(points_per_level)"
     if points_per_level is not None:
@@ -96,23 +117,17 @@ def check_operands(
     if query_mask is not None:
         query_mask = check.booleans("query_mask", query_mask)
         check.shape("query_mask", query_mask, "... Q", sizes)
-
-    if isinstance(shapes, np.ndarray) and ((shapes < 1) | (shapes > _LONGEST_SIDE)).any():
-        check.fail("spatial_shapes", "have sides from 1 to 2^30 - 1", shapes.tolist())
-    if isinstance(shapes, np.ndarray) and isinstance(starts, np.ndarray | None):
-        table = np.column_stack([shapes, _concrete_starts(check, shapes, starts, sizes["S"])])
-    else:
-        table, sound = _traced_table(shapes, starts, sizes["S"])
-        if query_mask is not None:
+        if isinstance(sound, jax.Array):  # A broken table makes even masked queries NaN.
             query_mask = query_mask | ~sound
+
     points = sizes["P"] if points_per_level is None else points_per_level
     level_of_sample = np.repeat(np.arange(sizes["L"], dtype=np.int32), points)
-    return value, locations, weights, to_int32(table)[level_of_sample], query_mask
+    return value, locations, weights, table[level_of_sample], query_mask
 
 
 @dataclasses.dataclass(frozen=True)
 class LevelOp(SamplingOp):
-    """Operands: value, locations, weights, a table `[N, 3]` of each sample's level, and the mask."""
+    """Operands: value, locations, weights, a table `[N, 3]` of each sample's level, the mask."""
 
     sample_axes: int  # Two for [L, P], or one.
 

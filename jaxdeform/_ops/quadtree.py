@@ -89,7 +89,7 @@ def quadtree_aggregate(
 
 
 def _sampling(native: Native, rows: Any, index: Any, siblings: int, scores: Any) -> Sampling:
-    """The kernels take four siblings as one query where they can, and read each row once for them."""
+    """The kernels take four siblings as one query where they can, to read each row only once."""
     nodes, samples, _ = index.shape[-3:]
     sharing = 4 if siblings % 4 == 0 else 1
     operands = {"data": rows, "coordinates": index, "weights": scores}

@@ -41,7 +41,7 @@ def quadtree_attention(
     3. A query's candidates at the next level are the four children of each key that its parent
        selected. In `"B"`, `p_l` is the softmax of `z` over all of them. In `"A"`, it is the softmax
        over each four, times the `p` that the query's parent gave theirs.
-    4. A level's message is the sum of `p_l * V_l` over the candidates; `"A"` leaves out the selected.
+    4. A level's message is the sum of `p_l * V_l` over the candidates, in `"A"` the unselected.
     5. A finest query's result is the sum of its own and its ancestors' messages, weighted in `"B"`.
 
     Args:
@@ -210,7 +210,7 @@ def _attend(tree: Quadtree, weights: jax.Array, *pyramids: list[jax.Array]) -> j
     arrays, structure = jax.tree.flatten(pyramids)
     rank = arrays[0].ndim
     return sharding.leave_to_compiler(
-        lambda *own: tree.attend(own[-1], *structure.unflatten(own[:-1])),
+        lambda *own: tree.attend(own[-1], *jax.tree.unflatten(structure, own[:-1])),
         [*sharding.align(arrays, rank - 4), weights],
         rank - 4,
         rank,

@@ -16,9 +16,7 @@ void Launch(void* stream, int64_t threads, const Body& body) {
   const int64_t blocks = CeilDiv(threads, kBlockSize);
   for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
     if (const char* error = LaunchBlocks(stream, body, first, Min(kMaxBlocks, blocks - first))) {
-      throw std::runtime_error(std::string("the kernel could not be launched: ") + error +
-                               ". If jaxdeform was built for another GPU, reinstall it with "
-                               "JAXDEFORM_GPU_ARCHS naming this one.");
+      throw std::runtime_error(std::string("the kernel could not be launched: ") + error);
     }
   }
 }

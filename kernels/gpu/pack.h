@@ -29,6 +29,10 @@ class Pack {
   static JD_DEVICE void Store(T* to, const A (&values)[kCount]) {
     Elements elements;
     JD_UNROLL for (int i = 0; i < kCount; ++i) elements.element[i] = Convert<T>(values[i]);
+#if defined(__CUDA_ARCH__)  // nvcc splits some plain 16-byte stores into four.
+    if constexpr (kBytes == 16)
+      return __stwb(reinterpret_cast<uint4*>(to), BitCast<uint4>(elements));
+#endif
     *reinterpret_cast<Words*>(to) = BitCast<Words>(elements);
   }
 

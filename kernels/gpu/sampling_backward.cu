@@ -124,7 +124,10 @@ struct DotAndScatter {
               JD_UNROLL for (int i = 0; i < kWidth; ++i) update[i] +=
                   coefficient[s] * cotangent[k][s][i];
             }
-            if (row != kNoRow && channel + k * step < teams.problem.channels) {
+            // Atomics are dear, and a sample on a whole pixel has three corners that add nothing.
+            bool adds = false;
+            JD_UNROLL for (int i = 0; i < kWidth; ++i) adds |= update[i] != 0;
+            if (adds && row != kNoRow && channel + k * step < teams.problem.channels) {
               data_gradient.Add(teams.RowAt(seat, row) + channel + k * step, update);
             }
           }

@@ -4,6 +4,8 @@
 // and every lane of a warp takes part in every shuffle and vote.
 #pragma once
 
+#include <string>
+
 #include "kernels/numbers.h"
 
 namespace jaxdeform::gpu {
@@ -67,19 +69,49 @@ JD_DEVICE bool HasVectorAtomics() { return false; }
 JD_DEVICE void AtomicAdd4(float*, const float (&)[4]) { __builtin_unreachable(); }
 #endif
 
+// Told that two blocks at a time will do, ptxas no longer spills registers to fit in more.
 template <typename Body>
-__global__ void __launch_bounds__(kBlockSize) Kernel(const Body body, int64_t first_block) {
+__global__ void __launch_bounds__(kBlockSize, 2) Kernel(const Body body, int64_t first_block) {
   body((first_block + blockIdx.x) * kBlockSize + threadIdx.x);
 }
 
-// Returns the runtime's message if the launch fails, else null.
+constexpr char kWrongArchitecture[] =
+    "jaxdeform was built for " JAXDEFORM_ARCHS
+    ", and has no code for this GPU. Reinstall it with JAXDEFORM_GPU_ARCHS naming this one.";
+
+#if defined(__HIP__)
+// Asked beforehand, because some versions of HIP crash on a kernel that they have no code for.
+inline bool MayHaveCode() {
+  thread_local int accepted = -1;
+  int device;
+  hipDeviceProp_t properties;
+  if (hipGetDevice(&device) != hipSuccess || device == accepted) return true;
+  if (hipGetDeviceProperties(&properties, device) != hipSuccess) return true;
+  const std::string name = properties.gcnArchName;  // Such as "gfx90a:sramecc+:xnack-".
+  if (!std::strstr(JAXDEFORM_ARCHS, name.substr(0, name.find(':')).c_str())) return false;
+  accepted = device;
+  return true;
+}
+inline const char* Explain(hipError_t status) { return hipGetErrorString(status); }
+#else
+inline bool MayHaveCode() { return true; }
+inline const char* Explain(cudaError_t status) {
+  if (status == cudaErrorNoKernelImageForDevice) return kWrongArchitecture;
+  if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
+  return "the driver is older than the CUDA toolkit that built jaxdeform. Update it, or reinstall "
+         "jaxdeform with CUDA_HOME at an older toolkit.";
+}
+#endif
+
+// Returns why the launch failed, or null.
 template <typename Body>
 const char* LaunchBlocks(void* stream, Body body, int64_t first_block, int64_t blocks) {
+  if (!MayHaveCode()) return kWrongArchitecture;
   void* arguments[] = {&body, &first_block};
   const auto status = JD_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(&Kernel<Body>),
                                                dim3(blocks), dim3(kBlockSize), arguments, 0,
                                                static_cast<JD_RUNTIME(Stream_t)>(stream));
-  return status == JD_RUNTIME(Success) ? nullptr : JD_RUNTIME(GetErrorString)(status);
+  return status == JD_RUNTIME(Success) ? nullptr : Explain(status);
 }
 
 }  // namespace jaxdeform::gpu

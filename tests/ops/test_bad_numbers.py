@@ -63,7 +63,7 @@ def test_a_pixel_that_nobody_samples_cannot_leak(name, channels, implementation)
 @pytest.mark.parametrize("name", ["bilinear", "discrete", "rounded"])
 def test_a_masked_query_may_hold_anything(name, implementation):
     case = WITH_FLOAT_COORDINATES[name](masked=True, queries=40)
-    value, locations, weights, mask = (x.copy() for x in case.operands)
+    locations, weights, mask = (x.copy() for x in case.operands[1:])
     mask[1, :35] = False
     locations[~mask], weights[~mask] = np.nan, np.inf
     cotangent = np.where(mask[..., None, None], case.cotangent, np.nan)

@@ -68,7 +68,7 @@ def test_a_failed_launch_raises(name):
     case = OPS[name]()
     harness.configure_simulator(fail=True)
     try:
-        with pytest.raises(Exception, match=r"no kernel image.*JAXDEFORM_GPU_ARCHS"):
+        with pytest.raises(Exception, match="could not be launched: no kernel image"):
             case.function(*case.operands).block_until_ready()
     finally:
         harness.configure_simulator()

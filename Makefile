@@ -1,0 +1,99 @@
+# Every target sets up what it needs, in $(VENV) and build/. See docs/development.md.
+PYTHON ?= python3
+VENV ?= .venv
+# A requirement, such as jax==0.10.2, for a new $(VENV).
+JAX ?= jax
+# More arguments for pytest, the benchmarks or gpu-check.
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+
+NATIVE := CMakeLists.txt $(shell find cpp kernels -type f)
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+CMAKE := cmake -S . -G Ninja --log-level WARNING -DPython_EXECUTABLE=$(BIN)/python -DJAXDEFORM_WERROR=ON
+TESTING := build/testing$(notdir $(VENV))
+# Python itself is not instrumented, so the runtime goes in first, and its leaks are not ours.
+SANITIZED = ASAN_OPTIONS=detect_leaks=0 \
+  LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: demo test test-peers test-notebooks test-gpu-sim test-avx512 test-sanitized test-slow \
+  test-all lint build-gpu build-cuda build-rocm gpu-check bench notebooks
+
+demo: $(VENV)/.jaxdeform $(VENV)/.group-examples
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/.jaxdeform $(VENV)/.group-test
+	$(PYTEST) $(ARGS)
+
+test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers
+	$(PYTEST) tests/peers $(ARGS)
+
+test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers
+	$(BIN)/python tests/tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
+
+test-gpu-sim: $(VENV)/.group-test $(TESTING)/build.ninja
+	cmake --build $(TESTING) --target simulator_plain simulator_sanitized
+	$(PYTEST) tests/ops tests/test_handlers.py --module $(TESTING)/plain/_simulator $(ARGS)
+	$(SANITIZED) $(PYTEST) tests/ops tests/test_handlers.py --sample \
+	  --module $(TESTING)/sanitized/_simulator $(ARGS)
+
+# The 16-lane kernels compiled for AVX2, for a processor without AVX-512.
+test-avx512: $(VENV)/.group-test $(TESTING)/build.ninja
+	cmake --build $(TESTING) --target cpu_emulating
+	$(PYTEST) tests/ops/test_properties.py --module $(TESTING)/plain/_cpu $(ARGS)
+
+test-sanitized: $(VENV)/.group-test $(TESTING)/build.ninja
+	cmake --build $(TESTING) --target cpu_sanitized
+	$(SANITIZED) $(PYTEST) tests/ops tests/test_handlers.py --sample \
+	  --module $(TESTING)/sanitized/_cpu $(ARGS)
+
+test-slow: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-build
+	$(BIN)/python -m pytest -q tests/slow $(ARGS)
+
+test-all: lint build-gpu test-peers test-notebooks test-slow
+	$(MAKE) test test-gpu-sim test-avx512 test-sanitized ARGS=--all
+
+lint: $(VENV)/.group-lint $(VENV)/.group-test
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(shell find cpp kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
+
+build-gpu: build-cuda build-rocm
+
+build-cuda: $(VENV)/.group-build $(VENV)/.group-cuda
+	$(CMAKE) -B build/cuda -DJAXDEFORM_CPU=OFF -DJAXDEFORM_GPU=cuda -DJAXDEFORM_GPU_ARCHS=sm_80,sm_90,sm_100
+	cmake --build build/cuda
+	$(BIN)/python tests/tools/machine_code.py build/cuda
+
+build-rocm: $(VENV)/.group-build
+	hipcc=$$(tests/tools/hip_compiler.sh build/hip-compiler) && \
+	  $(CMAKE) -B build/rocm -DJAXDEFORM_CPU=OFF -DJAXDEFORM_GPU=rocm -DJAXDEFORM_HIPCC=$$hipcc
+	cmake --build build/rocm
+
+# Uses $(PYTHON) as it is, and installs nothing.
+gpu-check:
+	$(shell command -v $(PYTHON)) tests/tools/gpu_check.py $(ARGS)
+
+bench: $(VENV)/.jaxdeform $(VENV)/.group-examples
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "pip>=25.1" "$(JAX)"
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install -q "$(JAX)" --group $*
+	@touch $@
+
+$(VENV)/.jaxdeform: pyproject.toml $(NATIVE) $(shell find jaxdeform -name '*.py') | $(VENV)/pyvenv.cfg
+	@echo "Compiling the kernels, which takes about two minutes the first time."
+	$(BIN)/python -m pip install -q . -Ccmake.define.JAXDEFORM_WERROR=$(if $(CI),ON,OFF)
+	@touch $@
+
+$(TESTING)/build.ninja: | $(VENV)/.group-build
+	$(CMAKE) -B $(TESTING) -DJAXDEFORM_GPU=none -DJAXDEFORM_CPU=OFF -DJAXDEFORM_TESTS=ON

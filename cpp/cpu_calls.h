@@ -1,0 +1,74 @@
+// Takes each op's custom call to the CPU kernels of the chosen instruction set.
+#pragma once
+
+#include <atomic>
+
+#include "cpp/ops.h"
+#include "kernels/cpu/kernels.h"
+
+namespace jaxdeform::cpu {
+
+inline const std::vector<const Kernels*> kSupported = SupportedKernels();
+inline std::atomic<size_t> chosen{kSupported.size() - 1};
+
+// Rows of 8, 24, 40... channels are whole vectors for AVX2, and would be padded for AVX-512.
+inline const Kernels& KernelsFor(int64_t channels) {
+  const size_t widest = chosen;
+  const bool prefers_narrower = kSupported[widest]->float_lanes == 16 && channels % 16 == 8;
+  return *kSupported[widest - prefers_narrower];
+}
+
+template <SamplingCall (*Read)(const Call&)>
+void Sample(const Threads& threads, const Call& call) {
+  const auto [problem, sampler, gradients, is_backward] = Read(call);
+  const Kernels& kernels = KernelsFor(problem.channels);
+  is_backward ? kernels.sampling_backward(threads, problem, sampler, gradients)
+              : kernels.sampling_forward(threads, problem, sampler);
+}
+
+inline void Convolve(const Threads& threads, const Call& call) {
+  const auto [columns, sampler, gradients, is_backward] = ReadColumnsWithoutVectors(call);
+  const Tensor kernel = call.Operand("kernel");
+  const int64_t groups = call.Size("feature_groups"), features = kernel.Axes<3>()[2];
+  const int64_t channels = columns.heads * columns.channels;
+  Require(channels % groups == 0 && features % groups == 0,
+          "attribute feature_groups must divide the channels and the features");
+  Require(columns.batch % kernel.batch() == 0, "kernel's batch must divide data's");
+  const Shape kernel_axes = {columns.samples, channels / groups, features};
+  const Convolution problem = {
+      columns,
+      std::get<ColumnSampler>(sampler),
+      kernel.batch(),
+      groups,
+      features,
+      kernel.Floats(kernel.batch(), kernel_axes),
+      OutputOrCotangent(call).Floats(columns.batch, {columns.queries, features})};
+  const Array kernel_gradient =
+      call.OptionalResult("kernel_grad").Floats(kernel.batch(), kernel_axes);
+  const Kernels& kernels = KernelsFor(columns.channels);
+  is_backward ? kernels.convolution_backward(threads, problem, {gradients, kernel_gradient})
+              : kernels.convolution_forward(threads, problem);
+}
+
+inline void Rectify(const Threads& threads, const Call& call) {
+  const Prelu problem = ReadPrelu(call);
+  KernelsFor(problem.inner == 1 ? problem.channels : 0).prelu(threads, problem);
+}
+
+using Runner = void (*)(const Threads&, const Call&);
+template <Runner kRunner>
+constexpr std::integral_constant<Runner, kRunner> kConstant;
+
+// Calls f(op, its Runner as a constant).
+template <typename F>
+void ForEachRunner(F f) {
+  f("deform_attention", kConstant<Sample<ReadDeformAttention>>);
+  f("deform_aggregate", kConstant<Sample<ReadDeformAggregate>>);
+  f("deform_conv", kConstant<Convolve>);
+  f("geometric_kernel_attention", kConstant<Sample<ReadGeometricKernelAttention>>);
+  f("quadtree_score", kConstant<Sample<ReadQuadtree>>);
+  f("quadtree_aggregate", kConstant<Sample<ReadQuadtree>>);
+  f("prelu", kConstant<Rectify>);
+}
+
+}  // namespace jaxdeform::cpu

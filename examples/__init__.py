@@ -1,0 +1,1 @@
+"""The demo; the notebooks beside it stand alone."""

@@ -1,0 +1,105 @@
+"""Trains a small deformable-attention model to undo a swirl in a photograph.
+
+Each output pixel is a query. From its position alone, the model learns where in a pyramid of the
+swirled photograph to look, and how much to trust each sample. Coarse levels pull the locations
+into place from afar; fine ones sharpen the picture.
+"""
+
+import functools
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import skimage
+
+import jaxdeform as jd
+from jaxdeform._core.backends import BACKENDS, platform_of
+
+SIDE, LEVELS, HEADS, CHANNELS, POINTS, HIDDEN, STEPS = 96, 3, 2, 32, 4, 32, 400
+
+Parameters = dict[str, jax.Array]
+
+
+def load() -> tuple[list[np.ndarray], np.ndarray]:
+    """A pyramid of the swirled photograph, and the photograph itself as a row for each pixel."""
+    photo = skimage.transform.resize(skimage.data.astronaut(), (SIDE, SIDE)).astype(np.float32)
+    swirled = skimage.transform.swirl(photo, strength=1.2, radius=SIDE)
+    pyramid = [
+        skimage.transform.downscale_local_mean(swirled, (2**i, 2**i, 1)) for i in range(LEVELS)
+    ]
+    return [level - 0.5 for level in pyramid], photo.reshape(-1, 3) - 0.5
+
+
+def initialize(key: jax.Array) -> Parameters:
+    keys = jax.random.split(key, 3)
+    embedding = jax.random.normal(keys[0], (3, HEADS * CHANNELS)) / np.sqrt(HEADS * CHANNELS)
+    return {
+        "value": embedding,
+        "output": embedding.T,
+        "position": 3 * jax.random.normal(keys[1], (2, HIDDEN // 2)),
+        "shift": jnp.zeros((HIDDEN, 2)),
+        "spread": 0.02 * jax.random.normal(keys[2], (HEADS, LEVELS, POINTS, 2)),
+        "logits": jnp.zeros((HEADS, LEVELS * POINTS)),
+    }
+
+
+def predict(parameters: Parameters, pyramid: list[Any], implementation: Any) -> jax.Array:
+    pixels, shapes = jd.pyramid.flatten(pyramid)
+    value = (pixels @ parameters["value"]).reshape(-1, HEADS, CHANNELS)
+    centers = jd.pyramid.reference_points(shapes[:1])[:, 0]
+    phases = centers @ parameters["position"]
+    shifts = 0.1 * jnp.concatenate([jnp.sin(phases), jnp.cos(phases)], -1) @ parameters["shift"]
+    locations = (centers + shifts)[:, None, None, None] + parameters["spread"]
+    weights = jax.nn.softmax(10 * parameters["logits"]).reshape(HEADS, LEVELS, POINTS)
+    weights = jnp.broadcast_to(weights, locations.shape[:-1])
+    heads = jd.deform_attention(value, shapes, locations, weights, implementation=implementation)
+    return heads.reshape(len(heads), -1) @ parameters["output"]
+
+
+optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def train_step(state: Any, pyramid: list[Any], photo: Any, implementation: Any) -> tuple[Any, Any]:
+    parameters, moments = state
+    loss, gradients = jax.value_and_grad(
+        lambda own: jnp.mean((predict(own, pyramid, implementation) - photo) ** 2)
+    )(parameters)
+    updates, moments = optimizer.update(gradients, moments)
+    return (optax.apply_updates(parameters, updates), moments), loss
+
+
+def milliseconds(*arguments: Any) -> float:
+    times = []
+    for _ in range(11):
+        start = time.perf_counter()
+        jax.block_until_ready(train_step(*arguments))
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def main() -> None:
+    platform = platform_of(jax.devices()[0])
+    backend = BACKENDS.get(platform)
+    module = backend.module if backend else None
+    kernels = f"native kernels ({module.build_target()})" if module else "plain JAX"
+    print(f"Undoing a swirl in a {SIDE} x {SIDE} photograph. Backend: {platform}, {kernels}.")
+
+    pyramid, photo = jax.device_put(load())
+    parameters = initialize(jax.random.key(0))
+    state = parameters, optimizer.init(parameters)
+    for step in range(STEPS + 1):
+        state, loss = train_step(state, pyramid, photo, None)
+        if step % 40 == 0:
+            print(f"step {step:3}/{STEPS}  loss {loss:.5f}", flush=True)
+
+    default, plain = (milliseconds(state, pyramid, photo, own) for own in (None, "xla"))
+    print(f'A step takes {default:.1f} ms, and {plain:.1f} ms with "xla": {plain / default:.1f}x.')
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""QuadTree attention between two feature maps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxdeform._core.settings import Implementation
+from jaxdeform._ops.quadtree_attention import Variant, quadtree_attention
+from jaxdeform.layers._base import Layer, split_last, widen
+
+
+class QuadTreeAttention(Layer):
+    """Projects queries, keys and values, pools each into a pyramid, and attends coarse to fine.
+
+    Args:
+      features: of the query, the memory and the result.
+      num_heads: a divisor of `features`.
+      num_levels: of the pyramids. Each is the 2 x 2 average of the next.
+      top_k: one integer, or one for each level but the finest, coarsest first.
+      variant: `"A"`, or `"B"`, which weighs the levels by the softmax of `level_logits`.
+      use_bias: whether the query's, the key's and the value's projections have biases.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        num_heads: int = 8,
+        num_levels: int = 3,
+        top_k: int | Sequence[int] = 8,
+        variant: Variant = "B",
+        use_bias: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        implementation: Implementation = None,
+        deterministic_grad: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(dtype, param_dtype, implementation, deterministic_grad)
+        self._check.choice("variant", variant, ("A", "B"))
+        self.features = self._check.count("features", features)
+        self.num_heads = self._divisor("num_heads", num_heads, features)
+        self.num_levels = self._check.count("num_levels", num_levels)
+        self.top_k, self.variant = self._check.counts("top_k", top_k, num_levels - 1), variant
+        self.query_proj = self._linear(features, features, rngs, use_bias=use_bias)
+        self.key_proj = self._linear(features, features, rngs, use_bias=use_bias)
+        self.value_proj = self._linear(features, features, rngs, use_bias=use_bias)
+        self.output_proj = self._linear(features, features, rngs)
+        self.level_logits = (
+            nnx.Param(jnp.zeros(num_levels, param_dtype)) if variant == "B" else None
+        )
+
+    def __call__(self, query: ArrayLike, memory: ArrayLike | None = None) -> jax.Array:
+        """Attends from `query [..., Y, X, features]` to `memory`, a map of any size, or to itself.
+
+        Every side must be a multiple of `2 ** (num_levels - 1)`. The result has `query`'s shape.
+        """
+        sizes = {"features": self.features}
+        source = target = self._map("query", query, "... Yq Xq features", sizes)
+        if memory is not None:
+            target = self._map("memory", memory, "... Y X features", sizes)
+        logits = self.level_logits
+        heads = quadtree_attention(
+            self._pyramid(self.query_proj(source)),
+            self._pyramid(self.key_proj(target)),
+            self._pyramid(self.value_proj(target)),
+            self.top_k,
+            variant=self.variant,
+            level_weights=None if logits is None else jax.nn.softmax(widen(logits[...])),
+            **self._options,
+        )
+        return self.output_proj(heads.reshape(source.shape))
+
+    def _map(self, name: str, x: Any, layout: str, sizes: dict[str, Any]) -> jax.Array:
+        x, step = self._input(name, x, layout, sizes), 2 ** (self.num_levels - 1)
+        if any(side % step for side in x.shape[-3:-1]):
+            self._check.fail(name, f"have a height and a width that {step} divides", x.shape)
+        return x
+
+    def _pyramid(self, x: jax.Array) -> list[jax.Array]:
+        levels = [split_last(x, self.num_heads, self.features // self.num_heads)]
+        while len(levels) < self.num_levels:
+            *batch, height, width, heads, channels = levels[0].shape
+            # An axis at a time, since a reshape on an Explicit mesh can split only one.
+            rows = levels[0].reshape(*batch, height // 2, 2, width, heads, channels)
+            cells = rows.reshape(*batch, height // 2, 2, width // 2, 2, heads, channels)
+            levels.insert(0, cells.mean((-5, -3)))
+        return levels

@@ -1,0 +1,194 @@
+"""The helpers around `deform_attention` that every DETR needs, free of any framework."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxdeform._core.checks import Checks, Pair
+from jaxdeform._core.op import wide_dtype
+from jaxdeform._ops.levels import Shapes, Starts, read_integers, read_table
+from jaxdeform._ops.sampling import merge_axes
+
+__all__ = ["flatten", "reference_points", "sampling_locations", "unflatten", "valid_ratios"]
+
+
+def _read_levels(check: Checks, name: str, levels: Any, feature_axes: int) -> list[Any]:
+    if not isinstance(levels, Sequence) or not levels:
+        check.fail(name, "be a non-empty list of levels", type(levels).__name__)
+    layout = " ".join(["... Y X", *(f"C{i or ''}" for i in range(feature_axes))])
+    sizes: dict[str, Any] = {}
+    arrays = [check.array(f"{name}[{i}]", x, [np.generic], "a dtype") for i, x in enumerate(levels)]
+    for i, x in enumerate(arrays):
+        check.shape(f"{name}[{i}]", x, layout, sizes)
+        del sizes["Y"], sizes["X"]
+    return arrays
+
+
+def flatten(
+    levels: Sequence[ArrayLike], *, feature_axes: int = 1
+) -> tuple[jax.Array, tuple[Pair, ...]]:
+    """Concatenates a pyramid's levels, each row-major.
+
+    Args:
+      levels: one `[..., Y_l, X_l, C]` for each level.
+      feature_axes: how many axes follow `Y, X`: 0 for masks, 2 for heads and channels.
+
+    Returns:
+      `[..., S, C]`, and the static `spatial_shapes`.
+    """
+    check = Checks("pyramid.flatten")
+    feature_axes = check.count("feature_axes", feature_axes, 0)
+    arrays = _read_levels(check, "levels", levels, feature_axes)
+    axis = arrays[0].ndim - feature_axes - 2
+    flat = jnp.concatenate([merge_axes(x, axis, axis + 2) for x in arrays], axis)
+    return flat, tuple((x.shape[axis], x.shape[axis + 1]) for x in arrays)
+
+
+def unflatten(
+    x: ArrayLike, spatial_shapes: Shapes, *, level_start_index: Starts = None, feature_axes: int = 1
+) -> list[jax.Array]:
+    """The inverse of `flatten`: `[..., S, C]` as one `[..., Y_l, X_l, C]` for each level.
+
+    The tables decide shapes, so they cannot be traced.
+    """
+    check = Checks("pyramid.unflatten")
+    flat = jnp.asarray(check.array("x", x, [np.generic], "a dtype"))
+    axis = flat.ndim - check.count("feature_axes", feature_axes, 0) - 1
+    if axis < 0:
+        check.fail("x", f"have an axis of keys and {feature_axes} more", flat.shape)
+    table, _ = read_table(check, spatial_shapes, level_start_index, {"S": flat.shape[axis]})
+    if not isinstance(table, np.ndarray):
+        check.fail("spatial_shapes", "be static, as must level_start_index", "a traced table")
+    return [
+        jax.lax.slice_in_dim(flat, start, start + height * width, axis=axis).reshape(
+            *flat.shape[:axis], height, width, *flat.shape[axis + 1 :]
+        )
+        for height, width, start in table.tolist()
+    ]
+
+
+def valid_ratios(masks: Sequence[ArrayLike]) -> jax.Array:
+    """The part of each level that the image fills, when it is padded at the right and the bottom.
+
+    Args:
+      masks: one boolean `[..., Y_l, X_l]` for each level, `True` on the image, as in transformers.
+        mmdetection's and the original Deformable DETR's masks are `True` on the padding.
+
+    Returns:
+      float32 `[..., L, 2]` as (x, y).
+    """
+    check = Checks("pyramid.valid_ratios")
+    ratios = []
+    for i, own in enumerate(_read_levels(check, "masks", masks, 0)):
+        mask = jnp.asarray(check.booleans(f"masks[{i}]", own))
+        ratios.append(jnp.stack([mask.any(axis).mean(-1, np.float32) for axis in (-2, -1)], -1))
+    return jnp.stack(ratios, -2)
+
+
+def reference_points(
+    spatial_shapes: Shapes,
+    valid_ratios: ArrayLike | None = None,
+    *,
+    level_start_index: Starts = None,
+    num_keys: int | None = None,
+) -> jax.Array:
+    """An encoder's reference points: each key's own centre, as seen on every level.
+
+        reference[s, l] = centre of s / valid_ratios[level of s] * valid_ratios[l]
+
+    Args:
+      spatial_shapes: `[L, 2]`, each level's (height, width). It may be traced.
+      valid_ratios: `[..., L, 2]` as (x, y), for a padded batch.
+      level_start_index: `[L]`, each level's first key; by default the running sum of the areas.
+      num_keys: `S`, by default the sum of the areas. A traced table needs it.
+
+    Returns:
+      `[..., S, L, 2]` as (x, y), in float32 or wider. Keys that no level covers get zeros.
+    """
+    check = Checks("pyramid.reference_points")
+    sizes: dict[str, Any] = {}
+    shapes = read_integers(check, "spatial_shapes", spatial_shapes, "L 2", sizes)
+    if num_keys is None:
+        if not isinstance(shapes, np.ndarray):
+            check.fail("num_keys", "be given with traced spatial_shapes", None)
+        num_keys = sum(map(math.prod, shapes.tolist()))
+    sizes["S"] = check.count("num_keys", num_keys, 0)
+    table, sound = read_table(check, shapes, level_start_index, sizes)
+    ratios = jnp.ones((sizes["L"], 2), np.float32) if valid_ratios is None else valid_ratios
+    ratios = check.floats("valid_ratios", ratios)
+    check.shape("valid_ratios", ratios, "... L 2", sizes)
+    dtype = jax.dtypes.canonicalize_dtype(wide_dtype(ratios.dtype))
+    scales = jnp.asarray(ratios, dtype)[..., None, :, :]
+
+    # Each key as if it were on each level, [S, L], of which at most one is right.
+    height, width, start = jnp.asarray(table).T
+    row, column = jnp.divmod(jnp.arange(sizes["S"], dtype=np.int32)[:, None] - start, width)
+    is_own = (row >= 0) & (row < height)
+    centers = (jnp.stack([column, row], -1).astype(dtype) + 0.5) / table[:, 1::-1].astype(dtype)
+    centers = jnp.where(is_own[..., None], centers / scales, 0).sum(-2, keepdims=True)
+    return jnp.where(sound, centers * scales, jnp.nan)
+
+
+def sampling_locations(
+    reference_points: ArrayLike,
+    offsets: ArrayLike,
+    spatial_shapes: Shapes,
+    *,
+    points_per_level: Sequence[int] | None = None,
+) -> jax.Array:
+    """The locations for `deform_attention`, from offsets around points or inside boxes.
+
+        point:  reference + offset / (width_l, height_l)
+        box:    centre + offset * size / (2 * P_l)
+
+    Args:
+      reference_points: normalised points `[..., Q, L or 1, 2]` as (x, y), or boxes
+        `[..., Q, L or 1, 4]` as (x, y, width, height) about their centres. The batch axes may be
+        left out, if all examples share them.
+      offsets: `[..., Q, H, L, P, 2]` as (x, y).
+      spatial_shapes: `[L, 2]`, each level's (height, width). It may be traced.
+      points_per_level: a number of points for each level. One axis of their sum then replaces
+        `L, P` in the offsets and the result.
+
+    Returns:
+      An array of the offsets' shape, in float32 or wider.
+    """
+    check = Checks("pyramid.sampling_locations")
+    sizes: dict[str, Any] = {}
+    shapes = read_integers(check, "spatial_shapes", spatial_shapes, "L 2", sizes)
+    steps = jnp.asarray(check.floats("offsets", offsets))
+    if points_per_level is None:
+        check.shape("offsets", steps, "... Q H L P 2", sizes)
+        counts = np.full(sizes["L"], sizes["P"])
+    else:
+        counts = np.array(check.counts("points_per_level", points_per_level, sizes["L"], 0))
+        sizes["sum(points_per_level)"] = int(counts.sum())
+        check.shape("offsets", steps, "... Q H sum(points_per_level) 2", sizes)
+    references = jnp.asarray(check.floats("reference_points", reference_points))
+    if references.shape[-2:] not in [(n, axes) for n in (1, sizes["L"]) for axes in (2, 4)]:
+        expected = f"have shape [..., Q, L or 1, 2 or 4] with L = {sizes['L']}"
+        check.fail("reference_points", expected, references.shape)
+    layout = " ".join(["Q", *map(str, references.shape[-2:])])
+    check.shape("reference_points", references, "... " * (references.ndim > 3) + layout, sizes)
+
+    def by_sample(x: Any) -> Any:
+        """`[..., L or 1, n]`, made to broadcast against the offsets' samples."""
+        if points_per_level is None:
+            return x[..., None, :]
+        if x.shape[-2] == 1:
+            return x
+        return jnp.concatenate(
+            [x[..., i : i + 1, :].repeat(n, -2) for i, n in enumerate(counts)], -2
+        )
+
+    dtype = wide_dtype(jnp.promote_types(references.dtype, steps.dtype))
+    references, steps = by_sample(references.astype(dtype)[..., None, :, :]), steps.astype(dtype)
+    if references.shape[-1] == 2:
+        return references + steps / by_sample(shapes[:, ::-1].astype(dtype))
+    spans = references[..., 2:] / by_sample(2 * counts[:, None].astype(dtype))
+    return references[..., :2] + steps * spans

@@ -1,0 +1,1 @@
+"""The Flax layers and their loader."""

@@ -1,0 +1,1 @@
+"""Runs that take minutes or many gigabytes: `make test-slow`."""

@@ -1,0 +1,115 @@
+"""Which code runs where, and what users are told when the kernels are missing."""
+
+import warnings
+
+import jax
+import pytest
+
+import jaxdeform as jd
+from jaxdeform import __main__ as report
+from jaxdeform._core import backends, primitive
+from jaxdeform._ops import prelu
+from tests import harness, processes
+from tests.cases import OPS
+from tests.harness import assert_matches_oracle, both_passes, native_calls
+
+CASE = OPS["deform_attention"]()
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Stands a backend in for a platform's own."""
+
+    def set_backend(platform, backend):
+        monkeypatch.setitem(backends.BACKENDS, platform, backend)
+        primitive._warn_of_fallback.cache_clear()
+        jax.clear_caches()
+
+    yield set_backend
+    jax.clear_caches()
+
+
+def lower_for(platform, case=CASE, **options):
+    traced = jax.jit(both_passes(case, **options)).trace(case.cotangent, *case.operands)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_falling_back_warns_once_and_is_right(install):
+    install(backends.platform_of(jax.devices()[0]), backends._load("absent"))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for case in CASE, OPS["prelu"]():
+            assert_matches_oracle(case, *jax.jit(both_passes(case))(case.cotangent, *case.operands))
+    (warning,) = caught
+    assert "was not built" in str(warning.message) and "pip install ." in str(warning.message)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
+def test_asking_for_missing_kernels_says_why(install, platform):
+    if platform != "tpu":
+        install(platform, backends.Backend(None, why_missing="the reason"))
+    reason = "has no kernels" if platform == "tpu" else "the reason"
+    with pytest.raises(RuntimeError, match=f'deform_attention: implementation="native".*{reason}'):
+        lower_for(platform, implementation="native")
+
+
+def test_a_tpu_gets_plain_jax_without_a_warning():
+    assert not native_calls(lower_for("tpu"))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+@pytest.mark.parametrize("name", OPS)
+def test_gpus_lower_to_their_own_targets(install, platform, name):
+    install(platform, backends.Backend(harness.backend().module, is_gpu=True))
+    text = lower_for(platform, OPS[name]())
+    assert f"jaxdeform_gpu_{name}_forward_v1" in text
+    assert f"jaxdeform_gpu_{name}_backward_v1" in text
+
+
+def test_plain_jax_on_a_gpu_is_deterministic_only_by_xlas_flag(monkeypatch):
+    options = {"implementation": "xla", "deterministic_grad": True}
+    assert not native_calls(lower_for("cpu", **options))
+    with pytest.raises(ValueError, match=r"deterministic_grad.*xla_gpu_deterministic_ops"):
+        lower_for("cuda", **options)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert not native_calls(lower_for("cuda", **options))
+
+
+def test_the_report_names_each_backend_and_passes():
+    printed = processes.output(processes.python("-m", "jaxdeform"))
+    assert f"jaxdeform {jd.__version__}, jax {jax.__version__}" in printed
+    assert all(
+        f"\n{part}" in printed for part in ("cpu: loaded, instruction set", "cuda:", "rocm:")
+    )
+    assert "ok: native differs" in printed
+
+
+def test_the_report_fails_on_a_wrong_kernel(patch, capsys):
+    forward = prelu.Prelu.forward
+    patch(prelu.Prelu, "forward", lambda *arguments: 1.01 * forward(*arguments))
+    patch(jax, "local_devices", lambda backend=None: jax.devices()[:1])
+    assert report.main() == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_the_report_fails_without_kernels():
+    code = "import sys; sys.modules['jaxdeform._cpu'] = None\n"
+    code += "import runpy; runpy.run_module('jaxdeform', run_name='__main__')"
+    assert "cpu: missing" in processes.output(processes.python("-c", code), status=1)
+
+
+def test_an_unknown_instruction_set_is_refused():
+    process = processes.python("-c", "import jaxdeform", JAXDEFORM_CPU_ISA="mmx")
+    assert "JAXDEFORM_CPU_ISA must be one of" in processes.output(process, status=1)
+
+
+def test_extras_are_imported_only_when_used_and_named_when_missing():
+    code = """
+import sys, pytest, jaxdeform
+for module, package, extra in [("layers", "flax", "flax"), ("plot", "matplotlib", "plot")]:
+    assert package not in sys.modules
+    sys.modules[package] = None
+    with pytest.raises(ImportError, match=f"`{extra}` extra"):
+        getattr(jaxdeform, module)
+"""
+    processes.output(processes.python("-c", code))

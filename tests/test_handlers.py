@@ -1,0 +1,106 @@
+"""Anyone can make a custom call, so the handlers must not trust Python's checks."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests import calls, harness
+from tests.cases import OPS
+
+# Axes that no other buffer has, so that any size is right.
+FREE_AXES = {("data", 1), ("sorted data_grad", 1)}
+Refusal = (ValueError, jax.errors.JaxRuntimeError)
+
+
+@functools.cache
+def recorded(name):
+    own = calls.record(OPS[name]())
+    if harness.backend().is_gpu:
+        own += calls.record(OPS[name](), deterministic=True)
+    return list({call.signature(): call for call in own}.values())
+
+
+def changed(call, field, name, value):
+    entries = {**getattr(call, field), name: value}
+    return dataclasses.replace(call, **{field: {k: x for k, x in entries.items() if x is not None}})
+
+
+def retyped(call, field, name, shape, dtype):
+    make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
+    return changed(call, field, name, make(shape, dtype))
+
+
+def each_buffer(name):
+    for call in recorded(name):
+        for field in "operands", "results":
+            for own, x in getattr(call, field).items():
+                # The kernels never see an operand that is updated in place, only its result.
+                if field == "results" or own not in call.results:
+                    yield call, field, own, x
+
+
+def is_refused(call):
+    try:
+        call.run()
+    except Refusal as error:
+        assert "jaxdeform: " in str(error)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_buffer_of_another_shape_is_refused(name):
+    for call, field, own, x in each_buffer(name):
+        label = f"sorted {own}" if "sorted" in call.target else own
+        for axis in range(x.ndim):
+            shape = (*x.shape[:axis], 2 * x.shape[axis] + 1, *x.shape[axis + 1 :])
+            refused = is_refused(retyped(call, field, own, shape, x.dtype))
+            assert refused or (label, axis) in FREE_AXES, (call.target, own, axis)
+        # XLA drops a call whose result is empty.
+        for shape in [(*x.shape, 1), ()] + [(0, *x.shape[1:])] * (field == "operands"):
+            assert is_refused(retyped(call, field, own, shape, x.dtype)), (call.target, own, shape)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_buffer_of_another_kind_of_dtype_is_refused(name):
+    for call, field, own, x in each_buffer(name):
+        for dtype in np.int8, np.int32 if x.dtype == bool else bool:
+            assert is_refused(retyped(call, field, own, x.shape, dtype)), (call.target, own, dtype)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_missing_or_mistyped_attribute_is_refused(name):
+    for call in recorded(name):
+        for attribute in call.attributes:
+            for value in None, "text", (1, 2, 3):
+                assert is_refused(changed(call, "attributes", attribute, value)), attribute
+        for names in "", "data", "a b c d e f g h i j k l":
+            assert is_refused(changed(call, "attributes", "operands", names))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_extreme_attributes_are_refused_or_harmless(name):
+    """Some are valid. The sanitized builds see any access that strays."""
+    for call in recorded(name):
+        for attribute, x in call.attributes.items():
+            if type(x) in (int, tuple):
+                extremes = [n if type(x) is int else (n, n) for n in (0, -1, 2**31 - 1, 2**40)]
+                outcomes = [is_refused(changed(call, "attributes", attribute, n)) for n in extremes]
+                assert outcomes[-1], attribute
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_missing_buffers_and_wild_integers_leave_the_backend_working(name):
+    rng = np.random.default_rng(0)
+    for call, field, own, x in each_buffer(name):
+        if len(getattr(call, field)) > 1:
+            with contextlib.suppress(*Refusal):
+                changed(call, field, own, None).run()
+        if field == "operands" and x.dtype == np.int32:
+            wild = rng.choice(np.int32([-(2**31), -1, 0, 1, 5, 46341, 2**31 - 1]), x.shape)
+            changed(call, field, own, wild).run()
+    harness.check(OPS[name](), "native")

@@ -1,0 +1,40 @@
+"""Exported programs hold the native calls as they were made, and must keep working.
+
+`released_calls.txt` lists each op's calls. If one has to change, give the new form a new version in
+its target's name, keep the old handler, and add the new lines: remove none.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxdeform._core.backends import BACKENDS, Backend
+from tests import calls
+from tests.cases import OPS
+
+RELEASED = Path(__file__).with_name("released_calls.txt")
+
+
+def current_signatures():
+    def blanks(call):
+        return [np.zeros(x.shape, x.dtype) for x in call.results.values()]
+
+    return {
+        call.signature()
+        for build in OPS.values()
+        for is_gpu, deterministic in [(False, False), (True, False), (True, True)]
+        for call in calls.record(
+            build(), blanks, backend=Backend(None, is_gpu), deterministic=deterministic
+        )
+    }
+
+
+def test_calls_are_made_as_they_were_released():
+    assert not current_signatures() - set(RELEASED.read_text().splitlines())
+
+
+def test_released_targets_are_still_registered():
+    released = {line.partition("(")[0] for line in RELEASED.read_text().splitlines()}
+    for backend in filter(lambda own: own.module, BACKENDS.values()):
+        own = {name for name in released if ("_gpu_" in name) == backend.is_gpu}
+        assert own and own <= dict(backend.targets()).keys()
