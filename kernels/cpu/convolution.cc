@@ -44,8 +44,7 @@ class Images {
     });
   }
 
-  template <typename T>
-  Rows<T> RowsOf(int64_t batch, int64_t head, T* spare) const {
+  Rows<A> RowsOf(int64_t batch, int64_t head, const A* spare) const {
     const int64_t stride = problem_.heads * width_;
     return {data_ + (batch - first_) * problem_.rows * stride + head * width_, stride, spare};
   }
@@ -103,16 +102,16 @@ class ColumnWorker {
   void Sample(const Pixels& pixels, const Images<A>& x, A* columns, A* cotangents = nullptr,
               const SamplingGradients& results = {}) {
     ForEachTile(pixels, 0, problem_.heads, [&](int64_t head, const Entries<A>& entries) {
-      const auto rows = x.template RowsOf<const A>(pixels.batch, head, zeros_.data());
+      const Address* rows =
+          addresses_.Find(entries, 4, x.RowsOf(pixels.batch, head, zeros_.data()));
       if (columns) {
         const Place place = PlaceOf(pixels, head, columns);
         Product::Gather(entries, rows, vectors_.Reserve(place, tile_.queries()), problem_.channels);
         vectors_.Write(place, tile_.queries());
       }
       if (cotangents) {
-        tile_.Differentiate(head, entries, rows,
-                            vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()),
-                            results);
+        tile_.Differentiate(
+            head, rows, vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()), results);
       }
     });
   }
@@ -124,9 +123,10 @@ class ColumnWorker {
     ForEachTile(
         pixels, begin / width, CeilDiv(end, width), [&](int64_t head, const Entries<A>& entries) {
           const int64_t first = Max(begin - head * width, 0), last = Min(end - head * width, width);
-          Product::Scatter(entries, sums.RowsOf(pixels.batch, head, bin_.data()),
-                           vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()),
-                           last - first, first);
+          Product::Scatter(
+              entries, addresses_.Find(entries, 4, sums.RowsOf(pixels.batch, head, bin_.data())),
+              vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()), last - first,
+              first);
         });
   }
 
@@ -137,7 +137,10 @@ class ColumnWorker {
   void ForEachTile(const Pixels& pixels, int64_t first_head, int64_t end_head, F f) {
     for (int64_t query = pixels.begin; query < pixels.end;) {
       query = tile_.Select(pixels.batch, query, pixels.end);
-      for (int64_t head = first_head; head < end_head; ++head) f(head, tile_.Locate(head));
+      for (int64_t head = first_head; head < end_head; ++head) {
+        tile_.Locate(head);
+        f(head, tile_.EntriesOf(head));
+      }
     }
   }
 
@@ -153,6 +156,7 @@ class ColumnWorker {
   const int64_t column_stride_;
   Tile<A, ColumnSampler> tile_;
   VectorStage<A> vectors_;
+  Addresses<A> addresses_;
   Buffer<A> zeros_, bin_;
 };
 

@@ -4,26 +4,70 @@
 // of channels that fits in registers through all of the tile's entries.
 #pragma once
 
+#include "kernels/cpu/memory.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/sampling.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
+// A tile's entries in one head, as planes over its queries * samples samples.
+template <typename A>
+struct Entries {
+  int64_t queries, samples, plane;
+  int64_t step;          // From one sample to the next: the heads that share the planes.
+  const int32_t* row;    // [corners][plane]
+  const A* coefficient;  // [terms][plane]
+
+  int64_t size() const { return queries * samples; }
+};
+
 // One head's rows, `stride` apart. `spare` stands in for kNoRow: zeros to read, or a bin to add to.
 template <typename A>
 struct Rows {
-  A* data;
+  const A* data;
   int64_t stride;
-  A* spare;
+  const A* spare;
+};
 
-  JD_INLINE A* operator[](int64_t row) const {
-    // In arithmetic, because near a border no branch predictor could guess.
-    const uintptr_t missing = row >> 63;
-    const uintptr_t address = reinterpret_cast<uintptr_t>(data) + row * stride * sizeof(A);
-    return reinterpret_cast<A*>(address ^
-                                ((address ^ reinterpret_cast<uintptr_t>(spare)) & missing));
+// An integer, so that vectors can hold it.
+using Address = uint64_t;
+inline Address AddressOf(const void* row) { return reinterpret_cast<uintptr_t>(row); }
+
+// Where each entry's row is, as [corners][plane] with a step of 1. Working that out in the inner
+// loops would take more instructions than their arithmetic does.
+template <typename A>
+class Addresses {
+ public:
+  Address* Reserve(const Entries<A>& entries, int corners) {
+    return buffer_.Reserve(corners * entries.plane);
   }
-  Rows From(int64_t channel) const { return {data + channel, stride, spare + channel}; }
+
+  const Address* Find(const Entries<A>& entries, int corners, Rows<A> rows) {
+    using Words = Simd<double>;
+    Address* const addresses = Reserve(entries, corners);
+    const Address data = AddressOf(rows.data), spare = AddressOf(rows.spare);
+    const int64_t size = entries.size(), step = entries.step;
+    for (int corner = 0; corner < corners; ++corner) {
+      const int32_t* row = entries.row + corner * entries.plane;
+      Address* const to = addresses + corner * entries.plane;
+      if (step == 1 && rows.stride >> 32 == 0) {
+        for (int64_t i = 0; i < size; i += Words::kLanes) {
+          const auto own = Words::Load(row + i);
+          const auto address = data + Words::MultiplyLow(own, rows.stride) * sizeof(A);
+          Words::Store(to + i, own == ~Address{} ? spare : address);
+        }
+      } else {
+        for (int64_t i = 0; i < size; ++i, row += step) {
+          const Address address = data + *row * rows.stride * sizeof(A);
+          to[i] = *row == kNoRow ? spare : address;
+        }
+      }
+    }
+    return addresses;
+  }
+
+ private:
+  Buffer<Address> buffer_;
 };
 
 // The vectors of a tile's queries: where each query's start, and how far apart they are.
@@ -31,14 +75,6 @@ template <typename A>
 struct Vectors {
   A* const* of_query;
   int64_t stride;
-};
-
-// A tile's entries, as planes over its queries * samples samples.
-template <typename A>
-struct Entries {
-  int64_t queries, samples, plane;
-  const int32_t* row;    // [corners][plane]
-  const A* coefficient;  // [terms][plane]
 };
 
 // Calls f(first channel, vectors) over blocks of at most kLimit vectors that cover `channels`.
@@ -67,25 +103,26 @@ struct Products {
   using Real = typename S::Real;
   static constexpr int kLanes = S::kLanes, kTerms = kCorners * kSiblings;
 
-  static void Gather(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors, int64_t channels) {
+  static void Gather(Entries<A> entries, const Address* rows, Vectors<A> vectors,
+                     int64_t channels) {
     ForEachBlock<A, kRegisters / 2 / kSiblings>(channels, [&](int64_t channel, auto width) {
-      GatherBlock<width>(entries, rows.From(channel), vectors, channel);
+      GatherBlock<width>(entries, rows, vectors, channel);
     });
   }
 
-  // Adds to dots[sample][term], which has room for three more than the tile needs.
-  static void Dot(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors, int64_t channels,
+  // Adds to dots[sample * step][term], which has room for three more samples than the tile has.
+  static void Dot(Entries<A> entries, const Address* rows, Vectors<A> vectors, int64_t channels,
                   A* dots) {
     ForEachBlock<A, 8>(channels, [&](int64_t channel, auto width) {
-      DotBlock<width>(entries, rows.From(channel), vectors, channel, dots);
+      DotBlock<width>(entries, rows, vectors, channel, dots);
     });
   }
 
   // Only the channels from `first` on, so that threads can share a row between them.
-  static void Scatter(Entries<A> entries, Rows<A> rows, Vectors<A> vectors, int64_t channels,
+  static void Scatter(Entries<A> entries, const Address* rows, Vectors<A> vectors, int64_t channels,
                       int64_t first = 0) {
     ForEachBlock<A, kRegisters / 2 / kSiblings>(channels, [&](int64_t channel, auto width) {
-      ScatterBlock<width>(entries, rows.From(first + channel), vectors, first + channel);
+      ScatterBlock<width>(entries, rows, vectors, first + channel);
     });
   }
 
@@ -105,6 +142,19 @@ struct Products {
     }
   }
 
+  // Only indices come with their heads last, and a constant step frees a register.
+  static JD_INLINE int64_t Step(const Entries<A>& entries) {
+    return kCorners == 1 ? entries.step : 1;
+  }
+
+  static JD_INLINE A* Row(const Entries<A>& entries, const Address* rows, int corner, int64_t i) {
+    return reinterpret_cast<A*>(rows[corner * entries.plane + i]);
+  }
+
+  static JD_INLINE Real Coefficient(const Entries<A>& entries, int term, int64_t i) {
+    return S::Broadcast(entries.coefficient[term * entries.plane + i * Step(entries)]);
+  }
+
   template <int kWidth>
   static JD_INLINE void LoadVectors(const A* from, int64_t stride, Real (&to)[kSiblings][kWidth]) {
     JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
@@ -113,16 +163,16 @@ struct Products {
   }
 
   template <int kWidth>
-  [[gnu::noinline]] static void GatherBlock(Entries<A> entries, Rows<const A> rows,
-                                            Vectors<A> vectors, int64_t channel) {
+  [[gnu::noinline, gnu::flatten]] static void GatherBlock(Entries<A> entries, const Address* rows,
+                                                          Vectors<A> vectors, int64_t channel) {
     // Eight sums in flight hide a multiply-add's latency; narrow rows split theirs by corner.
     constexpr int kSums = kSiblings > 1 ? kSiblings : kColumns ? 1 : Min(kCorners, 8 / kWidth);
     ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, A* vector) {
       Real sum[kSums][kWidth] = {};
       for (int64_t i = begin; i < end; ++i) {
         JD_UNROLL for (int term = 0; term < kTerms; ++term) {
-          const A* row = rows[entries.row[term % kCorners * entries.plane + i]];
-          const Real coefficient = S::Broadcast(entries.coefficient[term * entries.plane + i]);
+          const A* row = Row(entries, rows, term % kCorners, i) + channel;
+          const Real coefficient = Coefficient(entries, term, i);
           JD_UNROLL for (int v = 0; v < kWidth; ++v) {
             sum[term % kSums][v] += coefficient * S::Load(row + v * kLanes);
           }
@@ -138,8 +188,9 @@ struct Products {
   }
 
   template <int kWidth>
-  [[gnu::noinline]] static void DotBlock(Entries<A> entries, Rows<const A> rows, Vectors<A> vectors,
-                                         int64_t channel, A* dots) {
+  [[gnu::noinline, gnu::flatten]] static void DotBlock(Entries<A> entries, const Address* rows,
+                                                       Vectors<A> vectors, int64_t channel,
+                                                       A* dots) {
     ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, const A* from) {
       Real vector[kSiblings][kWidth];
       LoadVectors(from, vectors.stride, vector);
@@ -148,29 +199,35 @@ struct Products {
         Real sum[4] = {};
         JD_UNROLL for (int k = 0; k < 4; ++k) {
           if (kTerms == 1 && i + k >= end) break;
-          const A* row = rows[entries.row[k % kCorners * entries.plane + i + k / kTerms]];
+          const A* row = Row(entries, rows, k % kCorners, i + k / kTerms) + channel;
           sum[k] = vector[k % kSiblings][0] * S::Load(row);
           JD_UNROLL for (int v = 1; v < kWidth; ++v) {
             sum[k] += vector[k % kSiblings][v] * S::Load(row + v * kLanes);
           }
         }
-        S::AddLaneSums(sum, dots + i * kTerms);
+        if (kTerms == 4 || Step(entries) == 1) {
+          S::AddLaneSums(sum, dots + i * Step(entries) * kTerms);
+        } else {
+          A totals[4] = {};
+          S::AddLaneSums(sum, totals);
+          JD_UNROLL for (int k = 0; k < 4; ++k) dots[(i + k) * entries.step] += totals[k];
+        }
       }
     });
   }
 
   template <int kWidth>
-  [[gnu::noinline]] static void ScatterBlock(Entries<A> entries, Rows<A> rows, Vectors<A> vectors,
-                                             int64_t channel) {
+  [[gnu::noinline, gnu::flatten]] static void ScatterBlock(Entries<A> entries, const Address* rows,
+                                                           Vectors<A> vectors, int64_t channel) {
     ForEachRun(entries, vectors, channel, [&](int64_t begin, int64_t end, const A* from) {
       Real vector[kSiblings][kWidth];
       LoadVectors(from, vectors.stride, vector);
       for (int64_t i = begin; i < end; ++i) {
         JD_UNROLL for (int corner = 0; corner < kCorners; ++corner) {
-          A* row = rows[entries.row[corner * entries.plane + i]];
+          A* row = Row(entries, rows, corner, i) + channel;
           Real coefficient[kSiblings];
           JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
-            coefficient[s] = S::Broadcast(entries.coefficient[(corner + s) * entries.plane + i]);
+            coefficient[s] = Coefficient(entries, corner + s, i);
           }
           JD_UNROLL for (int v = 0; v < kWidth; ++v) {
             Real sum = S::Load(row + v * kLanes);

@@ -26,6 +26,7 @@ class Tasks {
     groups_ = Min(groups_, problem.heads);
   }
 
+  int64_t most_heads() const { return CeilDiv(problem_.heads, groups_); }
   int64_t count() const { return problem_.batch * groups_ * parts_; }
 
   Task operator[](int64_t i) const {
@@ -78,13 +79,14 @@ void Clear(Array array, int64_t first, int64_t count, int64_t stride = 1) {
 template <typename A, typename Sampler>
 class Worker {
   using Product = ProductsOf<A, Sampler>;
+  static constexpr int kCorners = Sampler::kCorners;
 
  public:
-  Worker(const Sampling& problem, const Sampler& sampler)
+  Worker(const Sampling& problem, const Sampler& sampler, const Tasks& tasks)
       : problem_(problem),
         sampler_(sampler),
         width_(PaddedWidth<A>(problem.channels)),
-        tile_(problem, sampler),
+        tile_(problem, sampler, Sampler::kHeadsLast ? tasks.most_heads() : 1),
         rows_(problem),
         vectors_(tile_.capacity(), Sampler::kSiblings, problem.channels) {}
 
@@ -99,8 +101,8 @@ class Worker {
     OpenRows(task);
     ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
       const auto place = PlaceOf(head);
-      Product::Gather(entries, RowsOf(head, entries), vectors_.Reserve(place, tile_.queries()),
-                      problem_.channels);
+      Product::Gather(entries, rows_.Find(head, entries, kCorners),
+                      vectors_.Reserve(place, tile_.queries()), problem_.channels);
       vectors_.Write(place, tile_.queries());
     });
   }
@@ -117,12 +119,14 @@ class Worker {
     }
     ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
       const Vectors<A> cotangents = vectors_.Read(PlaceOf(head), tile_.queries());
-      if (sums) {  // First, because RowsOf may renumber the entries' rows.
-        Product::Scatter(entries, {sums + (head - task.first_head) * head_size, width_, bin},
-                         cotangents, problem_.channels);
+      if (needs_dots) {
+        tile_.Differentiate(head, rows_.Find(head, entries, kCorners), cotangents, results);
       }
-      if (needs_dots)
-        tile_.Differentiate(head, entries, RowsOf(head, entries), cotangents, results);
+      if (sums) {
+        const Rows<A> own = {sums + (head - task.first_head) * head_size, width_, bin};
+        Product::Scatter(entries, targets_.Find(entries, kCorners, own), cotangents,
+                         problem_.channels);
+      }
     });
   }
 
@@ -134,10 +138,12 @@ class Worker {
     const int64_t first = task.batch * problem_.queries;
     for (int64_t query = task.begin; query < task.end;) {
       query = tile_.Select(task.batch, query, task.end);
+      if (Sampler::kHeadsLast) tile_.Locate(task.first_head, task.heads);
       for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
         vectors_.Prefetch(PlaceOf(head), first + query,
                           first + Min(query + tile_.capacity(), task.end));
-        f(head, tile_.Locate(head));
+        if (!Sampler::kHeadsLast) tile_.Locate(head);
+        f(head, tile_.EntriesOf(head));
       }
     }
   }
@@ -170,10 +176,6 @@ class Worker {
                live * problem_.samples * Sampler::kCorners);
   }
 
-  Rows<const A> RowsOf(int64_t head, const Entries<A>& entries) {
-    return rows_.Get(head, entries, Sampler::kCorners, tile_.rows());
-  }
-
   typename VectorStage<A>::Place PlaceOf(int64_t head) const {
     return {problem_.vectors, problem_.VectorAt<Sampler>(0, head), problem_.VectorAt<Sampler>(1, 0),
             problem_.heads * problem_.channels};
@@ -185,6 +187,7 @@ class Worker {
   Tile<A, Sampler> tile_;
   RowStage<A> rows_;
   VectorStage<A> vectors_;
+  Addresses<A> targets_;
   Buffer<A> sums_, bin_;
 };
 
@@ -196,7 +199,7 @@ void Forward(const Threads& threads, const Sampling& problem, const Sampler& sam
                     threads.count());
   PerWorker<Worker<A, Sampler>> workers(threads);
   threads.ForEach(tasks.count(), [&](int64_t task, int worker) {
-    workers.Get(worker, problem, sampler).Forward(tasks[task]);
+    workers.Get(worker, problem, sampler, tasks).Forward(tasks[task]);
   });
 }
 
@@ -239,7 +242,7 @@ void Backward(const Threads& threads, const Sampling& problem, const Sampler& sa
   PerWorker<Worker<A, Sampler>> workers(threads);
   threads.ForEach(tasks.count(), [&](int64_t i, int id) {
     const Task task = tasks[i];
-    Worker<A, Sampler>& worker = workers.Get(id, problem, sampler);
+    Worker<A, Sampler>& worker = workers.Get(id, problem, sampler, tasks);
     if (!results.data) return worker.Backward(task, results, nullptr);
     if (parts > 1) {
       const int64_t slice =

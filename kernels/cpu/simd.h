@@ -65,10 +65,24 @@ struct Simd {
   }
   static JD_INLINE Real Broadcast(A x) { return x - Real{}; }
 
+  // The whole products of each lane's low 32 bits with `factor`.
+  static JD_INLINE Index MultiplyLow(Index x, uint32_t factor) {
+#if defined(__AVX2__)  // GCC would multiply the high halves too.
+    if constexpr (sizeof(Index) == 32) {
+      return Index(_mm256_mul_epu32(__m256i(x), _mm256_set1_epi32(factor)));
+    }
+#endif
+    return (x & 0xffffffffu) * factor;
+  }
+
   // Loads floats of any type as a Real, and int32 as an Index.
   template <typename T>
   static JD_INLINE auto Load(const T* from) {
     if constexpr (std::is_same_v<T, int32_t>) {
+#if defined(__AVX2__)  // GCC would widen each half of the vector on its own.
+      if constexpr (kLanes == 4 && sizeof(A) == 8)
+        return Index(_mm256_cvtepi32_epi64(__m128i(LoadRaw(from))));
+#endif
       return __builtin_convertvector(LoadRaw(from), Index);
     } else if constexpr (std::is_class_v<T>) {
       return __builtin_convertvector(Widen(from), Real);

@@ -80,41 +80,45 @@ class RowStage {
     }
   }
 
-  // The rows that a tile's entries read. May copy them, and point `row` at the copies.
-  Rows<const A> Get(int64_t head, const Entries<A>& entries, int corners, int32_t* row) {
+  // Where a tile's entries can read their rows.
+  const Address* Find(int64_t head, const Entries<A>& entries, int corners) {
     if (is_packed_) {
-      return {buffer_.data() + (head - first_head_) * problem_.rows * width_, width_,
-              zeros_.data()};
+      const A* const packed = buffer_.data() + (head - first_head_) * problem_.rows * width_;
+      return addresses_.Find(entries, corners, {packed, width_, zeros_.data()});
     }
     const int64_t first = first_ + head * problem_.channels, channels = problem_.channels;
-    const int64_t count = entries.queries * entries.samples, stride = stride_, width = width_;
+    const int64_t stride = stride_, width = width_;
+    // Calls f(the entry's place in the planes, its row in the data or null).
     const auto for_each_row = [&](auto f) {
-      for (int64_t i = 0; i < count; ++i) {
-        for (int corner = 0; corner < corners; ++corner) {
-          if (int32_t& own = row[corner * entries.plane + i]; own != kNoRow) f(own);
+      VisitFloats(problem_.data, [&](const auto* data) {
+        for (int64_t i = 0, size = entries.size(); i < size; ++i) {
+          for (int corner = 0; corner < corners; ++corner) {
+            const int32_t row = entries.row[corner * entries.plane + i * entries.step];
+            f(corner * entries.plane + i, row == kNoRow ? nullptr : data + first + row * stride);
+          }
         }
-      }
+      });
     };
     if (is_sparse_) {
-      VisitFloats(problem_.data, [&](const auto* data) {
-        for_each_row(
-            [&](int32_t own) { Prefetch(data + first + own * stride, Min(channels, 64)); });
+      for_each_row([&](int64_t, const auto* row) {
+        if (row) Prefetch(row, Min(channels, 64));
       });
     }
-    if (in_place_) return {problem_.data.As<A>() + first, stride, zeros_.data()};
-    A* const copies = buffer_.Reserve(corners * entries.plane * width);
-    VisitFloats(problem_.data, [&](const auto* data) {
-      int32_t next = 0;
-      for_each_row([&](int32_t& own) {
-        A* const copy = copies + next * width;
-        if (width != channels) {
-          Simd<A>::Store(copy + width - Simd<A>::kLanes, typename Simd<A>::Real{});
-        }
-        Copy<A>(data + first + own * stride, copy, channels);
-        own = next++;
-      });
+    if (in_place_) {
+      return addresses_.Find(entries, corners,
+                             {problem_.data.As<A>() + first, stride, zeros_.data()});
+    }
+    Address* const addresses = addresses_.Reserve(entries, corners);
+    A* copy = buffer_.Reserve(corners * entries.size() * width);
+    for_each_row([&](int64_t at, const auto* row) {
+      addresses[at] = AddressOf(row ? copy : zeros_.data());
+      if (!row) return;
+      if (width != channels)
+        Simd<A>::Store(copy + width - Simd<A>::kLanes, typename Simd<A>::Real{});
+      Copy<A>(row, copy, channels);
+      copy += width;
     });
-    return {copies, width, zeros_.data()};
+    return addresses;
   }
 
  private:
@@ -127,6 +131,7 @@ class RowStage {
   int64_t first_ = 0, first_head_ = 0;
   bool is_sparse_ = false, is_packed_ = false;
   Buffer<A> buffer_, zeros_;
+  Addresses<A> addresses_;
 };
 
 // The vectors of a tile's queries in one head.

@@ -1,5 +1,8 @@
 // A tile of queries: works out their entries a vector of samples at a time, and turns their dots
 // into gradients.
+//
+// It holds one head. Where the operands have their heads last it holds a run of them, side by side
+// as in memory, since copying one head's elements out of each cache line costs as much as the sums.
 #pragma once
 
 #include <algorithm>
@@ -22,16 +25,16 @@ class Tile {
   static constexpr int64_t kSamples = 128;
 
  public:
-  Tile(const Sampling& problem, const Sampler& sampler)
+  Tile(const Sampling& problem, const Sampler& sampler, int64_t most_heads = 1)
       : problem_(problem),
         sampler_(sampler),
         capacity_(Max(1, kSamples / problem.samples)),
-        plane_(RoundUp(capacity_ * problem.samples, kLanes) + kLanes) {
+        plane_(RoundUp((capacity_ * problem.samples + 3) * most_heads, kLanes) + kLanes) {
     queries_.reserve(capacity_);
     coordinates_.Zeros(kAxes * plane_);
     std::fill_n(weights_.Reserve(kSiblings * plane_), kSiblings * plane_, A{1});
     sites_.Zeros(kSiteFields * plane_);
-    rows_.Reserve(kCorners * plane_);
+    rows_.Zeros(kCorners * plane_);
     coefficients_.Reserve(kTerms * plane_);
     dots_.Reserve(kTerms * plane_);
     gradients_.Reserve((kSiblings + 2) * plane_);
@@ -60,9 +63,11 @@ class Tile {
     return begin;
   }
 
-  // The entries of the selected queries in one head.
-  Entries<A> Locate(int64_t head) {
-    LoadOperands(head);
+  // Works out the entries of the selected queries in the heads [head, head + heads).
+  void Locate(int64_t head, int64_t heads = 1) {
+    head_ = head;
+    heads_ = heads;
+    LoadOperands();
     const Planes planes = GetPlanes();
     int32_t* const rows = rows_.data();
     A* const coefficients = coefficients_.data();
@@ -74,17 +79,25 @@ class Tile {
                  footprint.share[term % kCorners] * planes.WeightAt(term / kCorners, i));
       }
     }
-    return {int64_t(queries_.size()), problem_.samples, plane_, rows, coefficients};
   }
 
-  // The entries' rows, for a caller that moves them.
-  int32_t* rows() { return rows_.data(); }
+  Entries<A> EntriesOf(int64_t head) const {
+    return {int64_t(queries_.size()),
+            problem_.samples,
+            plane_,
+            heads_,
+            rows_.data() + (head - head_),
+            coefficients_.data() + (head - head_)};
+  }
 
-  // Writes the weights' and the coordinates' gradients in the head that was last located.
-  void Differentiate(int64_t head, Entries<A> entries, Rows<const A> rows, Vectors<A> cotangents,
+  // Takes each located head in turn. After the last, writes the weights' and the coordinates'
+  // gradients.
+  void Differentiate(int64_t head, const Address* rows, Vectors<A> cotangents,
                      const SamplingGradients& results) {
-    A* const dots = dots_.Zeros(kTerms * plane_);
-    ProductsOf<A, Sampler>::Dot(entries, rows, cotangents, problem_.channels, dots);
+    A* const dots = head == head_ ? dots_.Zeros(kTerms * plane_) : dots_.data();
+    ProductsOf<A, Sampler>::Dot(EntriesOf(head), rows, cotangents, problem_.channels,
+                                dots + (head - head_) * kTerms);
+    if (head + 1 < head_ + heads_) return;
     const Planes planes = GetPlanes();
     A* const weights = gradients_.data();
     A* const coordinates = weights + kSiblings * plane_;
@@ -103,11 +116,10 @@ class Tile {
       }
     }
     if (results.weights) {
-      VisitFloats(results.weights, [&](auto* to) { MoveWeights<kOut>(to, head, weights); });
+      VisitFloats(results.weights, [&](auto* to) { MoveWeights<kOut>(to, weights); });
     }
     if (kCorners == 4 && results.coordinates) {
-      VisitFloats(results.coordinates,
-                  [&](auto* to) { MoveCoordinates<kOut>(to, head, coordinates); });
+      VisitFloats(results.coordinates, [&](auto* to) { MoveCoordinates<kOut>(to, coordinates); });
     }
   }
 
@@ -147,7 +159,7 @@ class Tile {
   Planes GetPlanes() const {
     return {sampler_, plane_, coordinates_.data(), weights_.data(), sites_.data()};
   }
-  int64_t size() const { return queries_.size() * problem_.samples; }
+  int64_t size() const { return queries_.size() * problem_.samples * heads_; }
   int32_t* Field(SiteField field) const { return sites_.data() + field * plane_; }
 
   void LoadSites(int64_t batch) {
@@ -161,16 +173,15 @@ class Tile {
     }
   }
 
-  void LoadOperands(int64_t head) {
-    const auto load = [&](auto* from) { MoveCoordinates<kIn>(from, head, coordinates_.data()); };
+  void LoadOperands() {
+    const auto load = [&](auto* from) { MoveCoordinates<kIn>(from, coordinates_.data()); };
     if constexpr (Sampler::kIntegers) {
       load(problem_.coordinates.As<int32_t>());
     } else {
       VisitFloats(problem_.coordinates, load);
     }
     if (problem_.weights) {
-      VisitFloats(problem_.weights,
-                  [&](auto* from) { MoveWeights<kIn>(from, head, weights_.data()); });
+      VisitFloats(problem_.weights, [&](auto* from) { MoveWeights<kIn>(from, weights_.data()); });
     }
   }
 
@@ -193,47 +204,42 @@ class Tile {
   }
 
   template <Direction kDirection, typename T>
-  void MoveCoordinates(T* array, int64_t head,
-                       std::conditional_t<kDirection == kIn, Coordinate, A>* plane) {
+  void MoveCoordinates(T* array, std::conditional_t<kDirection == kIn, Coordinate, A>* plane) {
     Move<kDirection>(array, plane, kAxes * problem_.samples,
-                     [&](int64_t query) { return problem_.CoordinatesAt(sampler_, query, head); });
+                     [&](int64_t query) { return problem_.CoordinatesAt(sampler_, query, head_); });
   }
 
   template <Direction kDirection, typename T>
-  void MoveWeights(T* array, int64_t head, A* planes) {
+  void MoveWeights(T* array, A* planes) {
     for (int s = 0; s < kSiblings; ++s) {
       Move<kDirection>(array, planes + s * plane_, problem_.samples, [&](int64_t query) {
-        return problem_.template WeightsAt<Sampler>(query, head, s);
+        return problem_.template WeightsAt<Sampler>(query, head_, s);
       });
     }
   }
 
-  // Copies `count` elements of each selected query between an array and a plane.
+  // Copies `count` elements of each selected query and located head between an array and a plane.
   template <Direction kDirection, typename T, typename U, typename Offset>
   JD_INLINE void Move(T* array, U* plane, int64_t count, Offset offset_of) {
     const int64_t stride = problem_.template SampleStride<Sampler>();
+    const int64_t length = stride == heads_ ? count * heads_ : heads_;
     const int64_t last = problem_.batch * problem_.queries - 1;
     for (const int64_t query : queries_) {
-      T* const own = array + offset_of(query);
-      if constexpr (Sampler::kHeadsLast) {
-        _Pragma("GCC unroll 4") for (int64_t n = 0; n < count; ++n) {
-          if constexpr (kDirection == kIn) plane[n] = Convert<U>(own[n * stride]);
-          if constexpr (kDirection == kOut) own[n * stride] = Convert<T>(plane[n]);
-        }
-      } else {
-        // One head's pieces lie too far apart for the hardware to see a stream in them.
-        Prefetch(array + offset_of(Min(query + capacity_, last)), count);
-        if constexpr (kDirection == kIn) Copy<A>(own, plane, count);
-        if constexpr (kDirection == kOut) Copy<A>(plane, own, count);
+      // One head's pieces lie too far apart for the hardware to see a stream in them.
+      if (!Sampler::kHeadsLast) Prefetch(array + offset_of(Min(query + capacity_, last)), count);
+      T* own = array + offset_of(query);
+      for (const U* end = plane + count * heads_; plane < end; plane += length) {
+        if constexpr (kDirection == kIn) Copy<A>(own, plane, length);
+        if constexpr (kDirection == kOut) Copy<A>(plane, own, length);
+        if (plane + length < end) own += stride;
       }
-      plane += count;
     }
   }
 
   const Sampling problem_;
   const Sampler sampler_;
   const int64_t capacity_, plane_;
-  int64_t batch_ = -1;
+  int64_t batch_ = -1, head_ = 0, heads_ = 1;
   std::vector<int64_t> queries_;
   Buffer<Coordinate> coordinates_;
   Buffer<int32_t> sites_, rows_;
