@@ -46,7 +46,8 @@ class Images {
 
   Rows<A> RowsOf(int64_t batch, int64_t head, const A* spare) const {
     const int64_t stride = problem_.heads * width_;
-    return {data_ + (batch - first_) * problem_.rows * stride + head * width_, stride, spare};
+    return {data_ + (batch - first_) * problem_.rows * stride + head * width_, stride, width_,
+            spare};
   }
 
  private:
@@ -102,16 +103,19 @@ class ColumnWorker {
   void Sample(const Pixels& pixels, const Images<A>& x, A* columns, A* cotangents = nullptr,
               const SamplingGradients& results = {}) {
     ForEachTile(pixels, 0, problem_.heads, [&](int64_t head, const Entries<A>& entries) {
-      const Address* rows =
-          addresses_.Find(entries, 4, x.RowsOf(pixels.batch, head, zeros_.data()));
+      const Address* rows = addresses_.Find(entries, x.RowsOf(pixels.batch, head, zeros_.data()));
       if (columns) {
         const Place place = PlaceOf(pixels, head, columns);
-        Product::Gather(entries, rows, vectors_.Reserve(place, tile_.queries()), problem_.channels);
+        Product::Gather({entries, 0, vectors_.Reserve(place, tile_.queries()), problem_.channels},
+                        rows);
         vectors_.Write(place, tile_.queries());
       }
       if (cotangents) {
-        tile_.Differentiate(
-            head, rows, vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()), results);
+        const Vectors<A> vectors =
+            vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
+        Product::DotAndScatter({entries, 0, vectors, problem_.channels}, rows, tile_.ClearDots(),
+                               nullptr);
+        tile_.Differentiate(results);
       }
     });
   }
@@ -123,10 +127,11 @@ class ColumnWorker {
     ForEachTile(
         pixels, begin / width, CeilDiv(end, width), [&](int64_t head, const Entries<A>& entries) {
           const int64_t first = Max(begin - head * width, 0), last = Min(end - head * width, width);
-          Product::Scatter(
-              entries, addresses_.Find(entries, 4, sums.RowsOf(pixels.batch, head, bin_.data())),
-              vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries()), last - first,
-              first);
+          const Vectors<A> vectors =
+              vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
+          const Rows<A> rows = sums.RowsOf(pixels.batch, head, bin_.data());
+          Product::DotAndScatter({entries, 0, vectors, last, first}, nullptr, nullptr,
+                                 addresses_.Find(entries, rows));
         });
   }
 
@@ -137,10 +142,7 @@ class ColumnWorker {
   void ForEachTile(const Pixels& pixels, int64_t first_head, int64_t end_head, F f) {
     for (int64_t query = pixels.begin; query < pixels.end;) {
       query = tile_.Select(pixels.batch, query, pixels.end);
-      for (int64_t head = first_head; head < end_head; ++head) {
-        tile_.Locate(head);
-        f(head, tile_.EntriesOf(head));
-      }
+      for (int64_t head = first_head; head < end_head; ++head) f(head, tile_.Locate(head));
     }
   }
 

@@ -79,7 +79,6 @@ void Clear(Array array, int64_t first, int64_t count, int64_t stride = 1) {
 template <typename A, typename Sampler>
 class Worker {
   using Product = ProductsOf<A, Sampler>;
-  static constexpr int kCorners = Sampler::kCorners;
 
  public:
   Worker(const Sampling& problem, const Sampler& sampler, const Tasks& tasks)
@@ -99,11 +98,13 @@ class Worker {
       }
     });
     OpenRows(task);
-    ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
-      const auto place = PlaceOf(head);
-      Product::Gather(entries, rows_.Find(head, entries, kCorners),
-                      vectors_.Reserve(place, tile_.queries()), problem_.channels);
-      vectors_.Write(place, tile_.queries());
+    ForEachTile(task, [&](int64_t first_head, const Entries<A>& entries) {
+      const Address* const rows = rows_.Find(first_head, entries);
+      for (int64_t h = 0; h < entries.heads; ++h) {
+        const auto place = Enter(first_head + h);
+        Product::Gather({entries, h, vectors_.Reserve(place, tile_.queries()), width_}, rows);
+        vectors_.Write(place, tile_.queries());
+      }
     });
   }
 
@@ -117,35 +118,41 @@ class Worker {
       ForEachMasked(task, [&](int64_t query) { ClearGradients(task, query, results); });
       OpenRows(task);
     }
-    ForEachTile(task, [&](int64_t head, const Entries<A>& entries) {
-      const Vectors<A> cotangents = vectors_.Read(PlaceOf(head), tile_.queries());
-      if (needs_dots) {
-        tile_.Differentiate(head, rows_.Find(head, entries, kCorners), cotangents, results);
+    ForEachTile(task, [&](int64_t first_head, const Entries<A>& entries) {
+      const int64_t own = (first_head - task.first_head) * head_size;
+      const Address* const rows = needs_dots ? rows_.Find(first_head, entries) : nullptr;
+      const Address* const targets =
+          sums ? targets_.Find(entries, {sums + own, width_, head_size, bin}) : nullptr;
+      A* const dots = needs_dots ? tile_.ClearDots() : nullptr;
+      for (int64_t h = 0; h < entries.heads; ++h) {
+        const Vectors<A> cotangents = vectors_.Read(Enter(first_head + h), tile_.queries());
+        Product::DotAndScatter({entries, h, cotangents, width_}, rows, dots, targets);
       }
-      if (sums) {
-        const Rows<A> own = {sums + (head - task.first_head) * head_size, width_, bin};
-        Product::Scatter(entries, targets_.Find(entries, kCorners, own), cotangents,
-                         problem_.channels);
-      }
+      if (needs_dots) tile_.Differentiate(results);
     });
   }
 
   A* ReserveSums(const Task& task) { return sums_.Reserve(task.heads * problem_.rows * width_); }
 
  private:
+  // Calls f(first head, entries).
   template <typename F>
   void ForEachTile(const Task& task, F f) {
     const int64_t first = task.batch * problem_.queries;
+    const int64_t heads = Sampler::kHeadsLast ? task.heads : 1;
     for (int64_t query = task.begin; query < task.end;) {
       query = tile_.Select(task.batch, query, task.end);
-      if (Sampler::kHeadsLast) tile_.Locate(task.first_head, task.heads);
-      for (int64_t head = task.first_head; head < task.first_head + task.heads; ++head) {
-        vectors_.Prefetch(PlaceOf(head), first + query,
-                          first + Min(query + tile_.capacity(), task.end));
-        if (!Sampler::kHeadsLast) tile_.Locate(head);
-        f(head, tile_.EntriesOf(head));
+      next_queries_ = {first + query, first + Min(query + tile_.capacity(), task.end)};
+      for (int64_t head = task.first_head; head < task.first_head + task.heads; head += heads) {
+        f(head, tile_.Locate(head, heads));
       }
     }
+  }
+
+  // The place of a head's vectors. Starts fetching those of the next tile.
+  typename VectorStage<A>::Place Enter(int64_t head) const {
+    vectors_.Prefetch(PlaceOf(head), next_queries_.first, next_queries_.second);
+    return PlaceOf(head);
   }
 
   template <typename F>
@@ -188,6 +195,7 @@ class Worker {
   RowStage<A> rows_;
   VectorStage<A> vectors_;
   Addresses<A> targets_;
+  Pair<int64_t> next_queries_;
   Buffer<A> sums_, bin_;
 };
 

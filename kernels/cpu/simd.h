@@ -75,6 +75,11 @@ struct Simd {
     return (x & 0xffffffffu) * factor;
   }
 
+  template <typename T>
+  static JD_INLINE Of<T> LoadRaw(const T* from) {
+    return *reinterpret_cast<const typename VectorType<T, kLanes>::Unaligned*>(from);
+  }
+
   // Loads floats of any type as a Real, and int32 as an Index.
   template <typename T>
   static JD_INLINE auto Load(const T* from) {
@@ -165,11 +170,6 @@ struct Simd {
     const Blocks blocks = BitCast<Blocks>(v);
     JD_UNROLL for (int i = 0; i < kLanes / kBlockLanes; ++i) total += blocks.block[i];
     *reinterpret_cast<typename Block::Unaligned*>(sums) = total;
-  }
-
-  template <typename T>
-  static JD_INLINE Of<T> LoadRaw(const T* from) {
-    return *reinterpret_cast<const typename VectorType<T, kLanes>::Unaligned*>(from);
   }
 
   template <typename T>

@@ -80,22 +80,23 @@ class RowStage {
     }
   }
 
-  // Where a tile's entries can read their rows.
-  const Address* Find(int64_t head, const Entries<A>& entries, int corners) {
+  // Where a tile's entries, in the heads from `head` on, can read their rows.
+  const Address* Find(int64_t head, const Entries<A>& entries) {
     if (is_packed_) {
       const A* const packed = buffer_.data() + (head - first_head_) * problem_.rows * width_;
-      return addresses_.Find(entries, corners, {packed, width_, zeros_.data()});
+      return addresses_.Find(entries, {packed, width_, problem_.rows * width_, zeros_.data()});
     }
     const int64_t first = first_ + head * problem_.channels, channels = problem_.channels;
     const int64_t stride = stride_, width = width_;
     // Calls f(the entry's place in the planes, its row in the data or null).
     const auto for_each_row = [&](auto f) {
       VisitFloats(problem_.data, [&](const auto* data) {
-        for (int64_t i = 0, size = entries.size(); i < size; ++i) {
-          for (int corner = 0; corner < corners; ++corner) {
-            const int32_t row = entries.row[corner * entries.plane + i * entries.step];
-            f(corner * entries.plane + i, row == kNoRow ? nullptr : data + first + row * stride);
+        for (int64_t i = 0, size = entries.size(), own = 0; i < size; ++i) {
+          for (int64_t at = i; at < entries.corners * entries.plane; at += entries.plane) {
+            const int32_t row = entries.row[at];
+            f(at, row == kNoRow ? nullptr : data + first + row * stride + own * channels);
           }
+          own = own + 1 < entries.heads ? own + 1 : 0;
         }
       });
     };
@@ -105,11 +106,11 @@ class RowStage {
       });
     }
     if (in_place_) {
-      return addresses_.Find(entries, corners,
-                             {problem_.data.As<A>() + first, stride, zeros_.data()});
+      return addresses_.Find(entries,
+                             {problem_.data.As<A>() + first, stride, channels, zeros_.data()});
     }
-    Address* const addresses = addresses_.Reserve(entries, corners);
-    A* copy = buffer_.Reserve(corners * entries.size() * width);
+    Address* const addresses = addresses_.Reserve(entries);
+    A* copy = buffer_.Reserve(entries.corners * entries.size() * width);
     for_each_row([&](int64_t at, const auto* row) {
       addresses[at] = AddressOf(row ? copy : zeros_.data());
       if (!row) return;

@@ -63,8 +63,8 @@ class Tile {
     return begin;
   }
 
-  // Works out the entries of the selected queries in the heads [head, head + heads).
-  void Locate(int64_t head, int64_t heads = 1) {
+  // The entries of the selected queries in the heads [head, head + heads).
+  Entries<A> Locate(int64_t head, int64_t heads = 1) {
     head_ = head;
     heads_ = heads;
     LoadOperands();
@@ -79,25 +79,16 @@ class Tile {
                  footprint.share[term % kCorners] * planes.WeightAt(term / kCorners, i));
       }
     }
+    return {
+        int64_t(queries_.size()), problem_.samples, heads, plane_, kCorners, rows, coefficients};
   }
 
-  Entries<A> EntriesOf(int64_t head) const {
-    return {int64_t(queries_.size()),
-            problem_.samples,
-            plane_,
-            heads_,
-            rows_.data() + (head - head_),
-            coefficients_.data() + (head - head_)};
-  }
+  // Zeros for the located entries' dots to be added to.
+  A* ClearDots() { return dots_.Zeros(kTerms * plane_); }
 
-  // Takes each located head in turn. After the last, writes the weights' and the coordinates'
-  // gradients.
-  void Differentiate(int64_t head, const Address* rows, Vectors<A> cotangents,
-                     const SamplingGradients& results) {
-    A* const dots = head == head_ ? dots_.Zeros(kTerms * plane_) : dots_.data();
-    ProductsOf<A, Sampler>::Dot(EntriesOf(head), rows, cotangents, problem_.channels,
-                                dots + (head - head_) * kTerms);
-    if (head + 1 < head_ + heads_) return;
+  // Writes the weights' and the coordinates' gradients, from those dots.
+  void Differentiate(const SamplingGradients& results) {
+    const A* const dots = dots_.data();
     const Planes planes = GetPlanes();
     A* const weights = gradients_.data();
     A* const coordinates = weights + kSiblings * plane_;
