@@ -8,14 +8,15 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 MIB = 1 << 20
+Key = TypeVar("Key")
 
 
 def on_gpu() -> bool:
@@ -28,13 +29,13 @@ def wait(results: Any) -> Any:
     return jax.block_until_ready(results)
 
 
-def milliseconds(call: Callable[[], Any], budget: float = 1.0) -> float:
-    """The median time of a warm call, over `budget` seconds and at least two calls."""
-    time.sleep(0.1)  # The last contender's threads may still be spinning.
+def milliseconds(call: Callable[[], Any], budget: float = 0.15) -> float:
+    """The median time of a warm call, over `budget` seconds."""
+    time.sleep(0.03)  # The last contender's threads may still be spinning.
     # A GPU call can be shorter than the wait for it, so several are queued at a time.
     queued = 10 if on_gpu() else 1
     times: list[float] = []
-    while len(times) < 2 or sum(times) < budget:
+    while sum(times) < budget:
         start = time.perf_counter()
         for _ in range(queued):
             results = call()
@@ -42,6 +43,20 @@ def milliseconds(call: Callable[[], Any], budget: float = 1.0) -> float:
         times.append(time.perf_counter() - start)
         del results
     return 1e3 * statistics.median(times) / queued
+
+
+def race(calls: Mapping[Key, Callable[[], Any]], rounds: int = 4) -> dict[Key, float]:
+    """Each warm call's best median over several rounds, in milliseconds.
+
+    A shared machine's speed drifts, so the calls take turns. One that takes over a second has
+    only two.
+    """
+    best = dict.fromkeys(calls, float("inf"))
+    for turn in range(rounds):
+        for key, call in calls.items():
+            if turn < 2 or best[key] < 1000:
+                best[key] = min(best[key], milliseconds(call))
+    return best
 
 
 def _resident(field: str) -> int:
@@ -97,6 +112,5 @@ def limits() -> Limits:
     matrix = jnp.ones((2048, 2048))
     square = jax.jit(lambda x: x @ x)
     wait([sweep(), square(matrix)])
-    return Limits(
-        2 * state[0].nbytes / milliseconds(sweep), 2048**3 / milliseconds(lambda: square(matrix))
-    )
+    times = race({"sweep": sweep, "square": lambda: square(matrix)}, rounds=8)
+    return Limits(2 * state[0].nbytes / times["sweep"], 2048**3 / times["square"])

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,54 +39,61 @@ def ours(workload: Workload, **options: Any) -> Contender:
     )
 
 
-def _fingerprint(contender: Contender, results: Any) -> list[np.ndarray]:
+def fingerprint(contender: Contender, results: Any) -> list[np.ndarray]:
     """Up to a million evenly spread elements of each array."""
     arrays = contender.to_numpy(measure.wait(results))
     return [x.flat[:: x.size >> 20 | 1].astype(np.float32) for x in arrays]
 
 
-def time_contender(contender: Contender, expected: Any = None, tolerance: float = 0) -> Timing:
-    times = []
-    for call in contender.forward, contender.both:
-        actual = [] if call is None else _fingerprint(contender, call())
-        for i, (own, theirs) in enumerate(zip(actual, expected or [], strict=False)):
+def check(contender: Contender, expected: list[np.ndarray], tolerance: float) -> None:
+    """Also warms the contender up."""
+    for call in filter(None, (contender.forward, contender.both)):
+        actual = fingerprint(contender, call())
+        for i, (own, theirs) in enumerate(zip(actual, expected, strict=False)):
             error = np.linalg.norm(own - theirs) / np.linalg.norm(theirs)
             if not error <= tolerance:
                 raise AssertionError(f"output {i} differs from the native one by {error:.1e}")
-        times.append(float("nan") if call is None else measure.milliseconds(call))
-    memory = measure.working_mebibytes(contender.both or contender.forward, contender.planned_bytes)
-    return Timing(times[0], times[1], memory)
+
+
+def time_contenders(contenders: Mapping[str, Contender]) -> dict[str, Timing]:
+    forward = measure.race({name: own.forward for name, own in contenders.items()})
+    both = measure.race({name: own.both for name, own in contenders.items() if own.both})
+    return {
+        name: Timing(
+            forward[name],
+            both.get(name, float("nan")),
+            measure.working_mebibytes(own.both or own.forward, own.planned_bytes),
+        )
+        for name, own in contenders.items()
+    }
 
 
 def race(workload: Workload, *, with_peers: bool) -> dict[str, Timing]:
     native = ours(workload)
     assert native.both is not None
-    expected = _fingerprint(native, native.both())
+    expected = fingerprint(native, native.both())
     # A GPU's matrix products round float32 to TF32.
     tolerance = 3e-2 if workload.cotangent.itemsize == 2 else 3e-3 if measure.on_gpu() else 1e-3
-    others: dict[str, Any] = {}
+    builders: dict[str, Any] = {"native": lambda _: native}
     if measure.on_gpu():
-        others["native, deterministic"] = functools.partial(ours, deterministic_grad=True)
+        builders["native, deterministic"] = functools.partial(ours, deterministic_grad=True)
     if with_peers:
-        others['"xla"'] = functools.partial(ours, implementation="xla")
-        others |= workload.peers | workload.references
-    timings = {"native": time_contender(native)}
-    del native
-    for name, build in others.items():
+        builders['"xla"'] = functools.partial(ours, implementation="xla")
+        builders |= workload.peers | workload.references
+    contenders = {}
+    for name, build in builders.items():
         try:
             if contender := build(workload):
-                check = None if name in workload.references else expected
-                timings[name] = time_contender(contender, check, tolerance)
+                check(contender, [] if name in workload.references else expected, tolerance)
+                contenders[name] = contender
         except (RuntimeError, ImportError) as error:
             if name not in workload.peers:
                 raise
             print(f"{name} could not run: {str(error).splitlines()[0]}", file=sys.stderr)
-        contender = None
-        gc.collect()
-    return timings
+    return time_contenders(contenders)
 
 
-def _figure(x: float) -> str:
+def figure(x: float) -> str:
     return "" if np.isnan(x) else f"{x:.0f}" if x >= 100 else f"{x:.3g}"
 
 
@@ -101,7 +107,7 @@ def _summary(workload: Workload, timings: dict[str, Timing]) -> list[str]:
             workload.bytes_moved(passes > 1), passes * workload.multiply_adds
         )
         cells += [
-            _figure(times["native"]),
+            figure(times["native"]),
             f"**{peers[best] / times['native']:.1f}x** {best}" if best else "",
             f"{times['native'] / floor:.1f}",
         ]
@@ -126,7 +132,7 @@ def report(
         )
         yield f"| {' | '.join([label, *_summary(workload, timings)])} |"
         figures = [
-            f"{who} {_figure(t.forward)} / {_figure(t.both) or '-'} / {t.mebibytes:.0f}"
+            f"{who} {figure(t.forward)} / {figure(t.both) or '-'} / {t.mebibytes:.0f}"
             for who, t in timings.items()
             if who != "native"
         ]

@@ -39,7 +39,7 @@ class Tensor {
   template <size_t kRank>
   std::array<int64_t, kRank> Axes() const {
     Require(axes_.size() == kRank, std::string(name_) + " has the wrong number of axes");
-    std::array<int64_t, kRank> axes;
+    std::array<int64_t, kRank> axes = {};
     std::copy(axes_.begin(), axes_.end(), axes.begin());
     return axes;
   }

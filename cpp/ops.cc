@@ -154,17 +154,19 @@ SamplingCall ReadQuadtree(const Call& call) {
 }
 
 Prelu ReadPrelu(const Call& call) {
+  // The last two axes come as one, because XLA copies 16-bit data to give it a last axis of size 1.
   const Tensor x = call.Operand("x");
-  const auto [outer, channels, inner] = x.Axes<3>();
-  const Shape axes = {outer, channels, inner};
+  const auto [outer, width] = x.Axes<2>();
+  const int64_t channels = call.Operand("slope").Axes<1>()[0], inner = width / channels;
+  const Shape axes = {outer, channels * inner};
   Prelu problem = {};
   problem.batch = x.batch();
   problem.outer = outer;
   problem.channels = channels;
   problem.inner = inner;
+  problem.x = x.Floats(problem.batch, axes);
   problem.outer_parts = CeilDiv(outer, call.Size("part_rows"));
   problem.inner_parts = CeilDiv(inner, call.Size("part_length"));
-  problem.x = x.Floats(problem.batch, axes);
   const DType dtype = problem.x.dtype;
   problem.slope = call.Operand("slope").Typed(WideOf(dtype), problem.batch, {channels});
   problem.cotangent = call.OptionalOperand("cotangent").Typed(dtype, problem.batch, axes);

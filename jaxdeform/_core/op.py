@@ -27,6 +27,8 @@ class Op(abc.ABC):
     name: ClassVar[str]
     # Operands that many examples share. Any of their batch axes may have size 1, to be broadcast.
     shared: ClassVar[tuple[int, ...]] = ()
+    # The plain form of such an op is left whole, for XLA to fuse with its neighbours.
+    is_elementwise: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

@@ -4,6 +4,7 @@
 operands whose gradients are the results, and the cotangent follows the operands.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from jaxdeform._core.native import Native
 from jaxdeform._core.op import Op
 
 Wanted = tuple[int, ...] | None
+
+# Elements of an operand from which one example's work outweighs a step of a loop.
+LARGE_EXAMPLE = 1 << 17
 
 
 def result_types(*avals: Any, op: Op, wanted: Wanted) -> list[Any]:
@@ -34,13 +38,34 @@ def _is_empty(arrays: Sequence[Any]) -> bool:
     return any(0 in x.shape for x in arrays)
 
 
+def _is_static(arrays: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) for x in arrays for size in x.shape)
+
+
+def _map_large_examples(op: Op, operands: Sequence[Any]) -> jax.Array:
+    """The plain form, an example at a time where that is faster and gathers no sharded batch."""
+    rank = op.batch_rank(operands[0])
+    count = math.prod(batch := operands[0].shape[:rank])
+    size = max(math.prod(x.shape[rank:]) for x in operands) if _is_static(operands) else 0
+    if op.is_elementwise or size < LARGE_EXAMPLE or count == 1 or sharding.may_be_partitioned():
+        return op.plain(*operands)
+    own = [i for i, x in enumerate(operands) if math.prod(x.shape[:rank]) > 1]
+    shared = [x if i in own else x.reshape(x.shape[rank:]) for i, x in enumerate(operands)]
+    mapped = [jnp.broadcast_to(operands[i], (*batch, *operands[i].shape[rank:])) for i in own]
+    result = jax.lax.map(
+        lambda example: op.plain(*replace(shared, own, example)),
+        [x.reshape(count, *x.shape[rank:]) for x in mapped],
+    )
+    return result.reshape(*batch, *result.shape[1:])
+
+
 def _plain_forward(op: Op, *operands: Any) -> jax.Array:
     data, shape = operands[0], op.result_shape(*operands)
 
     def forward(*arrays: Any) -> jax.Array:
         if _is_empty(arrays) or 0 in shape:
             return jnp.zeros_like(arrays[0], shape=shape)
-        return op.plain(*arrays).astype(data.dtype)
+        return _map_large_examples(op, arrays).astype(data.dtype)
 
     return sharding.leave_to_compiler(forward, operands, op.batch_rank(data), len(shape))
 

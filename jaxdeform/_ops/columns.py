@@ -45,7 +45,7 @@ class Product:
 
     def features(self, columns: jax.Array, kernel: jax.Array) -> jax.Array:
         result = self._einsum("{all}qkgc,{own}kcgf->{all}qgf", columns, kernel, kernel)
-        return result.reshape(*result.shape[:-2], kernel.shape[-1])
+        return result.reshape(*columns.shape[:-2], kernel.shape[-1])
 
     def columns(self, features: jax.Array, kernel: jax.Array) -> jax.Array:
         return self._einsum("{all}qgf,{own}kcgf->{all}qkgc", features, kernel, kernel)
@@ -59,7 +59,10 @@ class Product:
         own = [i for i in range(len(batch)) if kernel.shape[i] != 1]
         if b is kernel:
             b = b.reshape(*(b.shape[i] for i in own), *b.shape[-3:])
-        a, b = (x.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups) for x in (a, b))
+        if self.groups == 1:  # Even a group axis of size 1 makes einsum transpose the columns.
+            formula = formula.replace("g", "")
+        else:
+            a, b = (x.reshape(*x.shape[:-1], self.groups, -1) for x in (a, b))
         formula = formula.format(all=batch, own="".join(batch[i] for i in own))
         wide = wide_dtype(a.dtype)
         return jnp.einsum(formula, a, b, precision=self.precision, preferred_element_type=wide)

@@ -81,9 +81,12 @@ class DeformAggregate(SamplingOp):
     def plain(self, *operands: Any) -> jax.Array:
         x, *per_tap = self.grid.flatten(*operands)
         pixels = jnp.arange(self.grid.queries, dtype=jnp.int32)
-        result = plain.map_heads(
-            lambda *own: self.grid.samples(*own).sum(-2), x, per_tap, self.grid.taps, [pixels]
-        )
+
+        def aggregate(rows: jax.Array, offsets: Any, weights: Any, pixel: Any) -> jax.Array:
+            corners = self.grid.locate(offsets.astype(rows.dtype), pixel)
+            return plain.sum_of_samples(rows, corners, weights.astype(rows.dtype))
+
+        result = plain.map_heads(aggregate, x, per_tap, self.grid.taps, [pixels])
         return result.reshape(self.result_shape(*operands))
 
     def sampling(self, native: Native, *operands: Any) -> Sampling:

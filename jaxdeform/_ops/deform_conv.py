@@ -108,7 +108,9 @@ class DeformConv(Op):
         *batch, rows, groups, channels = x.shape
 
         def convolve(own_offsets: Any, pixel: Any, own_modulation: Any = None) -> jax.Array:
-            samples = self.grid.samples(x, own_offsets, own_modulation, pixel).swapaxes(-3, -2)
+            corners = self.grid.locate(own_offsets.astype(x.dtype), pixel)
+            weights = 1 if own_modulation is None else own_modulation.astype(x.dtype)
+            samples = plain.weighted_samples(x, corners, weights).swapaxes(-3, -2)
             return self.product.features(
                 merge_axes(samples, samples.ndim - 2, samples.ndim), kernel
             )

@@ -82,20 +82,19 @@ class Grid:
             None if weights is None else weights.reshape(samples),
         )
 
-    def samples(self, x: jax.Array, offsets: Any, weights: Any, pixel: jax.Array) -> jax.Array:
-        """The weighted samples `[..., Q, G, K, D]` of the output pixels `[Q]`, in plain JAX."""
+    def locate(self, offsets: jax.Array, pixel: jax.Array) -> list[plain.Corner]:
+        """The plain form's geometry, for wide offsets `[..., Q, G, K, 2]` of the pixels `[Q]`."""
         indices = (
             np.unravel_index(np.arange(self.taps), self.window),
             jnp.divmod(pixel, self.output[1]),
         )
         position, origin = [], []
         for axis, (tap, own) in enumerate(zip(*indices, strict=True)):
-            from_center = (tap * self.dilation[axis] - self.center[axis]).astype(x.dtype)
-            position.append(self.scale * (from_center + offsets[..., axis].astype(x.dtype)))
+            from_center = (tap * self.dilation[axis] - self.center[axis]).astype(offsets.dtype)
+            position.append(self.scale * (from_center + offsets[..., axis]))
             start = own * self.strides[axis] - self.padding[axis] + self.center[axis]
             origin.append(start[:, None, None])
-        corners = plain.bilinear(position[0], position[1], 0, *self.image, origin)
-        return plain.weighted_samples(x, corners, 1 if weights is None else weights.astype(x.dtype))
+        return plain.bilinear(position[0], position[1], 0, *self.image, origin)
 
     def sampling(
         self, native: Native, x: Any, offsets: Any, weights: Any, *, columns: bool, **more: Any

@@ -173,7 +173,7 @@ class LevelOp(SamplingOp):
             if jnp.issubdtype(xy.dtype, jnp.floating):
                 xy = xy.astype(rows.dtype)
             corners = self.locate(xy[..., 1], xy[..., 0], start, height, width)
-            return plain.weighted_samples(rows, corners, own_weights.astype(rows.dtype)).sum(-2)
+            return plain.sum_of_samples(rows, corners, own_weights.astype(rows.dtype))
 
         result = plain.map_heads(attend, value, [locations, weights], weights.shape[-1])
         return jnp.where(live, result, 0) if mask else result

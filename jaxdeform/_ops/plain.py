@@ -50,11 +50,11 @@ def pixel(y: jax.Array, x: jax.Array, start: Any, height: Any, width: Any) -> li
 
 
 def take_rows(data: jax.Array, row: jax.Array) -> jax.Array:
-    """`data[..., S, H, D]` at `row[..., Q, H, N]`, as `[..., Q, H, N, D]`; zero outside `[0, S)`."""
+    """`data[..., S, H, D]` at `row[..., Q, H, N]`: `[..., Q, H, N, D]`, zero outside `[0, S)`."""
     *batch, rows, heads, channels = data.shape
     if isinstance(rows, int) and rows * heads >= 2**31:  # The flat index below would overflow.
-        one_head = lambda x, i: take_rows(x[..., None, :], i[..., None, :])[..., 0, :, :]  # noqa: E731
-        return jax.vmap(one_head, (-2, -2), -3)(data, row)
+        by_head = jax.vmap(take_rows, (-3, -3), -4)(data[..., None, :], row[..., None, :])
+        return by_head.squeeze(-3)
     flat = row * heads + jnp.arange(heads, dtype=jnp.int32)[:, None]
     flat = jnp.where((row >= 0) & (row < rows), flat, rows * heads)
 
@@ -70,6 +70,13 @@ def weighted_samples(data: jax.Array, corners: list[Corner], weights: Any) -> ja
     """Each sample times its weight, as `[..., Q, H, N, D]`."""
     terms = [take_rows(data, row) * (share * weights)[..., None] for row, share in corners]
     return functools.reduce(jnp.add, terms)
+
+
+def sum_of_samples(data: jax.Array, corners: list[Corner], weights: jax.Array) -> jax.Array:
+    """`weighted_samples(...).sum(-2)`, as the one gather and one product that XLA does fastest."""
+    rows = jnp.concatenate([row for row, _ in corners], -1)
+    coefficients = jnp.concatenate([share * weights for _, share in corners], -1)
+    return jnp.einsum("...n,...nd->...d", coefficients, take_rows(data, rows), precision="highest")
 
 
 def map_queries(
@@ -107,8 +114,6 @@ def map_heads(
 ) -> jax.Array:
     """`f(data, *operands, *by_query)` in the wide dtype, a head and a chunk of queries at a time.
 
-    The loops never run over the batch, which would gather a sharded one.
-
     Args:
       f: returns `[..., Q, H, *]`, for any subset of the heads and the queries.
       data: `[..., S, H, D]`.
@@ -125,7 +130,10 @@ def map_heads(
         return map_queries(functools.partial(f, wide), [*own, *by_query], axes, size)
 
     total = queries * samples * heads * channels
-    if not isinstance(total * rows, int) or total <= STEP_ELEMENTS:
+    # Where most rows are never read, taking the heads apart would cost more than the samples.
+    if not isinstance(total * rows, int) or total <= max(
+        STEP_ELEMENTS, rows * heads * channels // 4
+    ):
         return some_heads(data, *operands, size=math.inf)
     # Each step of the backward pass also sweeps the head's whole gradient.
     size = max(STEP_ELEMENTS // (samples * channels), -(-2 * rows // samples))

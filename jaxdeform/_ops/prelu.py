@@ -67,6 +67,7 @@ class Prelu(Op):
 
     name = "prelu"
     shared = (1,)
+    is_elementwise = True
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -79,8 +80,8 @@ class Prelu(Op):
         x, slope = (array.astype(wide_dtype(operands[0].dtype)) for array in operands)
         axes = [slope.shape[-1] if i == self.channel_axis else 1 for i in range(-self.rank, 0)]
         slope = slope.reshape((*slope.shape[: self.batch_rank(x)], *axes))
-        # The inner selection keeps an infinite x out of the slope's gradient.
-        return jnp.where(x > 0, x, slope * jnp.where(x > 0, 0, x))
+        # Selecting the factor keeps an infinite x out of the slope's gradient.
+        return x * jnp.where(x > 0, 1, slope)
 
     def forward(self, native: Native, *operands: Any) -> jax.Array:
         layout = _Layout.of(native, self, *operands)
@@ -104,7 +105,7 @@ class _Layout:
     """The operands as the kernels of `kernels/prelu.h` take them."""
 
     native: Native
-    x: jax.Array  # [..., outer, C, inner]
+    x: jax.Array  # [..., outer, C * inner]
     slope: jax.Array  # [..., C]
     slope_axes: Shape  # C as (copies, the user's channels, copies).
     part_rows: int
@@ -139,11 +140,12 @@ class _Layout:
             rows = 32 if native.backend.is_gpu else 256
         else:
             rows = min(max(512 // inner, 1), 16) if isinstance(inner, int) else 1
-        x = x.reshape(*native.batch, outer // copies, width, inner)
+        x = x.reshape(*native.batch, outer // copies, width * inner)
         return cls(native, x, slope, slope_axes, rows)
 
     def sums(self) -> jax.ShapeDtypeStruct:
-        outer, width, inner = self.x.shape[-3:]
+        outer, width = self.x.shape[-2], self.slope.shape[-1]
+        inner = self.x.shape[-1] // width
         parts = (outer + self.part_rows - 1) // self.part_rows
         pieces = (inner + self.part_length - 1) // self.part_length
         return self.native.empty(self.slope.dtype, parts, width, pieces)

@@ -1,0 +1,79 @@
+"""How the native kernels' time changes with the dtype, the head size, the cores and the work."""
+
+import concurrent.futures
+import multiprocessing
+import os
+from collections.abc import Iterator, Mapping
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import attention, measure, ops
+from benchmarks.workload import Workload
+
+_FLOAT32 = np.dtype("float32")
+
+
+def _time(workloads: Mapping[str, Workload]) -> dict[str, ops.Timing]:
+    contenders = {name: ops.ours(own) for name, own in workloads.items()}
+    for contender in contenders.values():
+        ops.check(contender, [], 0)
+    return ops.time_contenders(contenders)
+
+
+def _row(label: str, own: ops.Timing, base: ops.Timing, per: float = 1) -> str:
+    return (
+        f"| {label} | {own.forward / base.forward / per:.2f} | {own.both / base.both / per:.2f} |"
+    )
+
+
+def _one_head() -> ops.Timing:
+    return _time({"": attention.attention(_FLOAT32, True, batch=1, heads=1)})[""]
+
+
+def _one_head_on(threads: int) -> ops.Timing:
+    """XLA sizes its pool once, so each count needs a new process."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        mock.patch.dict(os.environ, PJRT_NPROC=str(threads)),
+        concurrent.futures.ProcessPoolExecutor(1, context) as pool,
+    ):
+        return pool.submit(_one_head).result()
+
+
+def report() -> Iterator[str]:
+    yield "| ratio of times | forward | both passes |"
+    yield "|---|--:|--:|"
+    for name, build in ops.WORKLOADS.items():
+        times = _time({own: build(jnp.dtype(own), True) for own in ("bfloat16", "float32")})
+        yield _row(f"{name}: bfloat16 over float32", times["bfloat16"], times["float32"])
+
+    sizes = (8, 16, 24, 32, 48, 64)
+    times = _time({str(n): attention.attention(_FLOAT32, True, channels=n) for n in sizes})
+    for n in sizes:
+        if n != 32:
+            yield _row(
+                f"heads of {n} over 32, for each channel", times[str(n)], times["32"], n / 32
+            )
+
+    if not measure.on_gpu():
+        runs = [[_one_head_on(threads) for threads in (1, 2)] for _ in range(3)]
+        one, two = (
+            ops.Timing(min(t.forward for t in own), min(t.both for t in own), 0)
+            for own in zip(*runs, strict=True)
+        )
+        yield _row("batch 1 and one head: one thread over two", one, two)
+
+    wide = [(height, 10 * width) for height, width in attention.LEVELS]
+    times = _time(
+        {
+            "base": attention.attention(_FLOAT32, True, batch=1),
+            "the batch": attention.attention(_FLOAT32, True, batch=10),
+            "the keys and queries": attention.attention(_FLOAT32, True, batch=1, levels=wide),
+        }
+    )
+    base = times.pop("base")
+    for name, own in times.items():
+        label = f"ten times {name} ({own.mebibytes:.0f} MiB against {base.mebibytes:.0f})"
+        yield _row(label, own, base)
