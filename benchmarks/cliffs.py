@@ -65,12 +65,16 @@ def report() -> Iterator[str]:
         )
         yield _row("batch 1 and one head: one thread over two", one, two)
 
-    wide = [(height, 10 * width) for height, width in attention.LEVELS]
+    def one_image(y_scale: float, x_scale: float) -> Workload:
+        levels = [(round(y_scale * y), round(x_scale * x)) for y, x in attention.LEVELS]
+        return attention.attention(_FLOAT32, True, batch=1, levels=levels)
+
     times = _time(
         {
-            "base": attention.attention(_FLOAT32, True, batch=1),
+            "base": one_image(1, 1),
             "the batch": attention.attention(_FLOAT32, True, batch=10),
-            "the keys and queries": attention.attention(_FLOAT32, True, batch=1, levels=wide),
+            "the image's area": one_image(10**0.5, 10**0.5),
+            "the image's width": one_image(1, 10),
         }
     )
     base = times.pop("base")

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdeform as jd
+from jaxdeform._core import passes
 from jaxdeform._ops import columns, plain
 from tests import cases
 from tests.cases import OPS
@@ -105,6 +106,7 @@ def test_explicit_arrays_with_no_mesh_set(name, implementation):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_loops_that_bound_memory_gather_nothing(name, kind, implementation, patch):
     patch(plain, "STEP_ELEMENTS", 1)
+    patch(passes, "LARGE_EXAMPLE", 1)
     patch(columns, "CHUNK_BYTES", 3000)
     case = OPS[name]((4,), **({} if name == "deform_conv" else {"queries": 30}))
     arguments = place(case, make_mesh(kind), batch_specs(case, P("x")))

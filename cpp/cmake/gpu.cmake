@@ -35,6 +35,7 @@ function(jaxdeform_add_cuda archs)
     message(FATAL_ERROR "JAXDEFORM_GPU=cuda, but there is no nvcc. Put it on PATH or set CUDA_HOME.")
   endif()
   file(REAL_PATH ${JAXDEFORM_NVCC} nvcc)
+  message(STATUS "jaxdeform CUDA compiler: ${nvcc}")
   get_filename_component(bin ${nvcc} DIRECTORY)
   # Linked statically, the module imports on a machine with no driver.
   find_library(JAXDEFORM_CUDART cudart_static HINTS ${bin}/.. ${cuda_roots} PATHS /usr/local/cuda

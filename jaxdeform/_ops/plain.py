@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxdeform._core.op import wide_dtype
 
-# The row that a corner reads, negative for none, and its share of the sample.
+# The row that a corner reads, -1 for none, and its share of the sample.
 Corner = tuple[jax.Array, Any]
 
 # The sampled elements of one example that a step of a loop may hold, for each corner.
@@ -49,17 +49,21 @@ def pixel(y: jax.Array, x: jax.Array, start: Any, height: Any, width: Any) -> li
     return [(jnp.where(defined, start + i * width + j, -1), jnp.where(defined, 1.0, jnp.nan))]
 
 
-def take_rows(data: jax.Array, row: jax.Array) -> jax.Array:
-    """`data[..., S, H, D]` at `row[..., Q, H, N]`: `[..., Q, H, N, D]`, zero outside `[0, S)`."""
+def take_rows(data: jax.Array, row: jax.Array, inside: bool = False) -> jax.Array:
+    """`data[..., S, H, D]` at `row[..., Q, H, N]`: `[..., Q, H, N, D]`, zero outside `[0, S)`.
+
+    `inside` promises that no row is outside, which makes for a faster gather.
+    """
     *batch, rows, heads, channels = data.shape
     if isinstance(rows, int) and rows * heads >= 2**31:  # The flat index below would overflow.
         by_head = jax.vmap(take_rows, (-3, -3), -4)(data[..., None, :], row[..., None, :])
         return by_head.squeeze(-3)
     flat = row * heads + jnp.arange(heads, dtype=jnp.int32)[:, None]
-    flat = jnp.where((row >= 0) & (row < rows), flat, rows * heads)
+    flat = flat if inside else jnp.where((row >= 0) & (row < rows), flat, rows * heads)
+    mode = "promise_in_bounds" if inside else "fill"
 
     def take(own: jax.Array, index: jax.Array) -> jax.Array:
-        return own.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return own.at[index].get(mode=mode, fill_value=0, wrap_negative_indices=False)
 
     for _ in batch:  # Batch axes that the gather knows of can stay sharded.
         take = jax.vmap(take)
@@ -68,7 +72,11 @@ def take_rows(data: jax.Array, row: jax.Array) -> jax.Array:
 
 def weighted_samples(data: jax.Array, corners: list[Corner], weights: Any) -> jax.Array:
     """Each sample times its weight, as `[..., Q, H, N, D]`."""
-    terms = [take_rows(data, row) * (share * weights)[..., None] for row, share in corners]
+    padded = jnp.pad(data, [(0, 0)] * (data.ndim - 3) + [(1, 0), (0, 0), (0, 0)])
+    terms = [
+        take_rows(padded, row + 1, inside=True) * (share * weights)[..., None]
+        for row, share in corners
+    ]
     return functools.reduce(jnp.add, terms)
 
 

@@ -19,12 +19,15 @@ struct Entries {
 };
 
 // The rows of a run of heads. `spare` stands in for kNoRow: zeros to read, or a bin to add to.
-template <typename A>
+template <typename T>
 struct Rows {
-  const A* data;
+  const T* data;
   int64_t stride, head_stride;
-  const A* spare;
+  const void* spare;
 };
+
+// Rows that are not side by side are fetched this far ahead, which covers the latency of memory.
+constexpr int64_t kRowsAhead = 16;
 
 // An integer, so that vectors can hold it.
 using Address = uint64_t;
@@ -37,13 +40,11 @@ class Addresses {
   using Words = Simd<double>;
 
  public:
-  Address* Reserve(const Entries<A>& entries) {
-    // Zeros, because the inner loops look one past the end for something to prefetch.
-    return buffer_.data() ? buffer_.data() : buffer_.Zeros(entries.corners * entries.plane);
-  }
-
-  const Address* Find(const Entries<A>& entries, Rows<A> rows) {
-    Address* const addresses = Reserve(entries);
+  template <typename T>
+  Address* Find(const Entries<A>& entries, Rows<T> rows) {
+    // Zeros, because loops look past the end for something to prefetch.
+    if (!buffer_.data()) buffer_.Zeros(entries.corners * entries.plane + kRowsAhead);
+    Address* const addresses = buffer_.data();
     // Where each lane's head starts, until the pattern repeats.
     const int64_t period = entries.heads * Words::kLanes, size = entries.size();
     Address* const starts = starts_.Reserve(period);
@@ -59,7 +60,7 @@ class Addresses {
         const auto start = Words::LoadRaw(starts + first);
         for (int64_t i = first; i < size; i += period) {
           const auto row = Words::Load(from + i);
-          const auto address = start + Words::MultiplyLow(row, rows.stride) * sizeof(A);
+          const auto address = start + Words::MultiplyLow(row, rows.stride) * sizeof(T);
           Words::Store(to + i, row == ~Address{} ? AddressOf(rows.spare) : address);
         }
       }

@@ -122,7 +122,7 @@ class Worker {
       const int64_t own = (first_head - task.first_head) * head_size;
       const Address* const rows = needs_dots ? rows_.Find(first_head, entries) : nullptr;
       const Address* const targets =
-          sums ? targets_.Find(entries, {sums + own, width_, head_size, bin}) : nullptr;
+          sums ? targets_.Find(entries, Rows<A>{sums + own, width_, head_size, bin}) : nullptr;
       A* const dots = needs_dots ? tile_.ClearDots() : nullptr;
       for (int64_t h = 0; h < entries.heads; ++h) {
         const Vectors<A> cotangents = vectors_.Read(Enter(first_head + h), tile_.queries());

@@ -234,6 +234,7 @@ template <typename T>
 JD_INLINE void Prefetch(const T* data, int64_t count) {
   const char* bytes = reinterpret_cast<const char*>(data);
   for (int64_t i = 0; i < count * int64_t{sizeof(T)}; i += 64) __builtin_prefetch(bytes + i);
+  asm("");  // Or GCC drops the calls of a function that only prefetches, as having no effect.
 }
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

@@ -19,21 +19,22 @@ bool IsUsableInPlace(Array array, int64_t channels) {
   return array.dtype == kDTypeOf<A> && channels == PaddedWidth<A>(channels);
 }
 
-// Strided rows are fetched this far ahead, which covers the latency of memory.
-constexpr int64_t kRowsAhead = 16;
+// Converts a row, and pads it with zeros to whole vectors.
+template <typename A, typename T>
+JD_INLINE void ReadRow(const T* from, A* to, int64_t channels) {
+  using S = Simd<A>;
+  if (channels % S::kLanes) S::Store(to + channels / S::kLanes * S::kLanes, typename S::Real{});
+  Copy<A>(from, to, channels);
+}
 
-// Converts `count` rows of an array, from element `first` on, and pads each with zeros.
+// Reads `count` rows of an array, from element `first` on.
 template <typename A>
 void ReadRows(Array array, int64_t first, int64_t stride, int64_t count, int64_t channels, A* to,
               int64_t to_stride) {
-  const int64_t last_vector = PaddedWidth<A>(channels) - Simd<A>::kLanes;
   VisitFloats(array, [=](const auto* from) {
     for (int64_t i = 0; i < count; ++i) {
       if (i + kRowsAhead < count) Prefetch(from + first + (i + kRowsAhead) * stride, channels);
-      if (channels % Simd<A>::kLanes) {
-        Simd<A>::Store(to + i * to_stride + last_vector, typename Simd<A>::Real{});
-      }
-      Copy<A>(from + first + i * stride, to + i * to_stride, channels);
+      ReadRow(from + first + i * stride, to + i * to_stride, channels);
     }
   });
 }
@@ -69,9 +70,8 @@ class RowStage {
     first_ = batch * problem_.rows * stride_;
     first_head_ = first_head;
     const int64_t size = heads * problem_.rows * width_;
-    is_sparse_ = reads < kReadsWorthPacking * problem_.rows;
-    is_packed_ =
-        !is_sparse_ && size * sizeof(A) <= kLargestPack && !(in_place_ && heads == problem_.heads);
+    is_packed_ = reads >= kReadsWorthPacking * problem_.rows && size * sizeof(A) <= kLargestPack &&
+                 !(in_place_ && heads == problem_.heads);
     if (!is_packed_) return;
     A* packed = buffer_.Reserve(size);
     for (int64_t h = 0; h < heads; ++h) {
@@ -84,40 +84,17 @@ class RowStage {
   const Address* Find(int64_t head, const Entries<A>& entries) {
     if (is_packed_) {
       const A* const packed = buffer_.data() + (head - first_head_) * problem_.rows * width_;
-      return addresses_.Find(entries, {packed, width_, problem_.rows * width_, zeros_.data()});
-    }
-    const int64_t first = first_ + head * problem_.channels, channels = problem_.channels;
-    const int64_t stride = stride_, width = width_;
-    // Calls f(the entry's place in the planes, its row in the data or null).
-    const auto for_each_row = [&](auto f) {
-      VisitFloats(problem_.data, [&](const auto* data) {
-        for (int64_t i = 0, size = entries.size(), own = 0; i < size; ++i) {
-          for (int64_t at = i; at < entries.corners * entries.plane; at += entries.plane) {
-            const int32_t row = entries.row[at];
-            f(at, row == kNoRow ? nullptr : data + first + row * stride + own * channels);
-          }
-          own = own + 1 < entries.heads ? own + 1 : 0;
-        }
-      });
-    };
-    if (is_sparse_) {
-      for_each_row([&](int64_t, const auto* row) {
-        if (row) Prefetch(row, Min(channels, 64));
-      });
-    }
-    if (in_place_) {
       return addresses_.Find(entries,
-                             {problem_.data.As<A>() + first, stride, channels, zeros_.data()});
+                             Rows<A>{packed, width_, problem_.rows * width_, zeros_.data()});
     }
-    Address* const addresses = addresses_.Reserve(entries);
-    A* copy = buffer_.Reserve(entries.corners * entries.size() * width);
-    for_each_row([&](int64_t at, const auto* row) {
-      addresses[at] = AddressOf(row ? copy : zeros_.data());
-      if (!row) return;
-      if (width != channels)
-        Simd<A>::Store(copy + width - Simd<A>::kLanes, typename Simd<A>::Real{});
-      Copy<A>(row, copy, channels);
-      copy += width;
+    Address* addresses = nullptr;
+    VisitFloats(problem_.data, [&](auto* data) {
+      using T = std::remove_pointer_t<decltype(data)>;
+      const int64_t channels = problem_.channels;
+      // A's zeros are enough zeros of any narrower type.
+      addresses = addresses_.Find(
+          entries, Rows<T>{data + first_ + head * channels, stride_, channels, zeros_.data()});
+      if (!in_place_) Widen<T>(entries, addresses);
     });
     return addresses;
   }
@@ -126,11 +103,25 @@ class RowStage {
   static constexpr int64_t kReadsWorthPacking = 2;
   static constexpr uint64_t kLargestPack = 32 << 20;
 
+  // Copies each entry's row, and points the entry at the copy.
+  template <typename T>
+  void Widen(const Entries<A>& entries, Address* addresses) {
+    const int64_t size = entries.size(), channels = problem_.channels, width = width_;
+    A* copy = buffer_.Reserve(entries.corners * size * width);
+    for (int corner = 0; corner < entries.corners; ++corner, addresses += entries.plane) {
+      for (int64_t i = 0; i < size; ++i, copy += width) {
+        Prefetch(reinterpret_cast<const T*>(addresses[i + kRowsAhead]), Min(channels, 64));
+        ReadRow(reinterpret_cast<const T*>(addresses[i]), copy, channels);
+        addresses[i] = AddressOf(copy);
+      }
+    }
+  }
+
   const Sampling problem_;
   const int64_t width_, stride_;
   const bool in_place_;
   int64_t first_ = 0, first_head_ = 0;
-  bool is_sparse_ = false, is_packed_ = false;
+  bool is_packed_ = false;
   Buffer<A> buffer_, zeros_;
   Addresses<A> addresses_;
 };

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxdeform._core import passes, sharding
 from jaxdeform._ops import plain
 from tests import cases, harness
 from tests.cases import OPS, SAMPLERS
@@ -100,8 +101,10 @@ def test_many_tiles(name, implementation):
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_plain_form_in_small_steps(name, patch):
     patch(plain, "STEP_ELEMENTS", 1)
+    patch(passes, "LARGE_EXAMPLE", 1)
+    patch(sharding, "may_be_partitioned", lambda: False)
     options = {} if name in ("deform_aggregate", "deform_conv") else {"queries": 47}
-    check(SAMPLERS[name](**options), "xla")
+    check(SAMPLERS[name]((2, 3), **options), "xla")
 
 
 EMPTY = {

@@ -1,0 +1,32 @@
+"""Values and gradients against a PyTorch function, which runs in float64."""
+
+import jax
+import numpy as np
+import torch
+
+from tests.harness import assert_close, native_calls
+
+
+def tensor(x):
+    x = np.asarray(x)
+    is_float = x.dtype.kind == "f"
+    return torch.tensor(x.astype(np.float64) if is_float else x, requires_grad=is_float)
+
+
+def assert_agree(ours, theirs, arrays, implementation, tolerance=None):
+    """Both functions take `arrays`, which are float32, and give results of one layout."""
+    tensors = [tensor(x) for x in arrays]
+    expected = theirs(*tensors)
+    cotangent = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
+    gradients = torch.autograd.grad(expected, tensors, tensor(cotangent), materialize_grads=True)
+
+    def run(*own):
+        result, pull_back = jax.vjp(lambda *a: ours(*a, implementation=implementation), *own)
+        return result, *pull_back(cotangent)
+
+    with jax.default_matmul_precision("highest"):
+        compiled = jax.jit(run).lower(*arrays).compile()
+    assert bool(native_calls(compiled.as_text())) == (implementation == "native")
+    assert expected.abs().max() > 0.1
+    for i, (own, peer) in enumerate(zip(compiled(*arrays), [expected, *gradients], strict=True)):
+        assert_close(np.asarray(own), peer.detach().numpy(), tolerance, label=f"output {i}")

@@ -1,0 +1,8 @@
+import pytest
+
+
+def pytest_collection_modifyitems(items):
+    # The peers' own deprecations are not ours to fix.
+    for item in items:
+        if "peers" in item.path.parts:
+            item.add_marker(pytest.mark.filterwarnings("ignore:::(torch|transformers|onnx)"))

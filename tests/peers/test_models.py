@@ -1,0 +1,122 @@
+"""PyTorch's modules, ported by their state dicts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from flax import nnx
+from transformers.models.deformable_detr import modeling_deformable_detr as detr
+from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr
+
+from examples.encoder import Encoder
+from jaxdeform import layers, pyramid
+from tests.cases import Draw
+from tests.harness import assert_close, native_calls
+from tests.peers.compare import tensor
+
+FEATURES, KEYS = 32, 180
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def perturbed(module):
+    """In a new model the offsets ignore the query, and attention barely shows in the result."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    return module.double().eval()
+
+
+def padded_batch(shapes):
+    """Levels and their masks. The second image fills two thirds by a half of the first."""
+    draw = Draw(0, (2,))
+    masks = [np.ones((2, *shape), bool) for shape in shapes]
+    for mask, (height, width) in zip(masks, shapes, strict=True):
+        mask[1, -(-2 * height // 3) :] = mask[1, :, -(-width // 2) :] = False
+    return [draw.normal(*shape, FEATURES) for shape in shapes], masks
+
+
+def test_one_compiled_encoder_step_matches_on_two_level_tables():
+    sizes = {"d_model": FEATURES, "encoder_ffn_dim": 48, "encoder_layers": 2}
+    config = detr.DeformableDetrConfig(**sizes, encoder_attention_heads=4, num_feature_levels=3)
+    theirs = perturbed(detr.DeformableDetrEncoder(config))
+    ours = Encoder(FEATURES, 48, 2, num_heads=4, num_levels=3, rngs=nnx.Rngs(0))
+    layers.load_state_dict(ours, theirs.state_dict())
+    graph, state = nnx.split(ours)
+
+    def step(state, x, cotangent, *rest):
+        result, pull_back = jax.vjp(lambda s, x: nnx.merge(graph, s)(x, *rest), state, x)
+        return result, *pull_back(cotangent)
+
+    compiled = None
+    for table in [(9, 14), (5, 7), (3, 4)], [(13, 8), (7, 4), (4, 2)]:
+        levels, masks = padded_batch(table)
+        (x, shapes), (mask, _) = pyramid.flatten(levels), pyramid.flatten(masks, feature_axes=0)
+        positions, cotangent = Draw(1, (2,)).normal(*x.shape)
+
+        x_tensor = tensor(x)
+        ratios = [detr.DeformableDetrModel.get_valid_ratio(None, tensor(m), torch.float64) for m in masks]
+        arguments = tensor(mask), tensor(positions), tensor(shapes), shapes, None
+        expected = theirs(x_tensor, *arguments, torch.stack(ratios, 1)).last_hidden_state
+        theirs.zero_grad()
+        expected.backward(tensor(cotangent))
+        expected_gradients = nnx.clone(ours)
+        by_name = {name: own.grad for name, own in theirs.named_parameters()}
+        layers.load_state_dict(expected_gradients, by_name)
+
+        keys = x.shape[1]
+        arrays = [
+            jnp.pad(own, [(0, 0), (0, KEYS - keys), (0, 0)][: own.ndim])
+            for own in (x, cotangent, positions, mask)
+        ]
+        arguments = (state, *arrays, jnp.array(shapes), pyramid.valid_ratios(masks))
+        compiled = compiled or jax.jit(step).lower(*arguments).compile()
+        assert native_calls(compiled.as_text()).count("deform_attention_backward") == 2
+        result, gradients, x_gradient = compiled(*arguments)
+
+        assert_close(result[:, :keys], expected.detach().numpy(), 1e-4)
+        assert_close(x_gradient[:, :keys], x_tensor.grad.numpy(), 1e-4)
+        jax.tree.map(lambda *own: assert_close(*own, 1e-4), gradients, nnx.state(expected_gradients))
+
+
+@pytest.mark.parametrize("method", ["bilinear", "discrete"])
+def test_rt_detr_v2_attention_on_boxes(method):
+    name = {"bilinear": "default"}.get(method, method)
+    config = rt_detr.RTDetrV2Config(d_model=FEATURES, decoder_n_levels=2, decoder_method=name)
+    theirs = perturbed(rt_detr.RTDetrV2MultiscaleDeformableAttention(config))
+    ours = layers.DeformAttention(FEATURES, num_levels=2, method=method, rngs=nnx.Rngs(0))
+    layers.load_state_dict(ours, dict(theirs.named_parameters()))
+    shapes, draw = ((6, 9), (3, 5)), Draw(0, (2,))
+    query, memory = draw.normal(11, FEATURES), draw.normal(69, FEATURES)
+    boxes = draw.rng.random((2, 11, 1, 4), np.float32)
+    expected, _ = theirs(
+        tensor(query),
+        encoder_hidden_states=tensor(memory),
+        reference_points=tensor(boxes),
+        spatial_shapes=tensor(shapes),
+        spatial_shapes_list=shapes,
+    )
+    assert_close(ours(query, memory, boxes, shapes), expected.detach().numpy())
+
+
+@pytest.mark.parametrize("through_file", [False, True])
+def test_a_modulated_pack_in_bfloat16(through_file, tmp_path):
+    theirs = torchvision.ops.DeformConv2d(6, 4, 3, stride=2, padding=1)
+    theirs.conv_offset = torch.nn.Conv2d(6, 54, 3, stride=2, padding=1)
+    state_dict = perturbed(theirs).bfloat16().state_dict()
+    if through_file:
+        safetensors.torch.save_file(state_dict, state_dict := tmp_path / "pack.safetensors")
+    ours = layers.DeformConv(6, 4, 3, strides=2, padding=1, offset_groups=2, rngs=nnx.Rngs(0))
+    layers.load_state_dict(ours, state_dict)
+    x = Draw(0, (2,)).normal(6, 8, 10)
+    offset, logits = theirs.double().conv_offset(tensor(x)).split([36, 18], 1)
+    expected = theirs(tensor(x), offset, logits.sigmoid()).detach().numpy()
+    assert_close(ours(x.transpose(0, 2, 3, 1)), expected.transpose(0, 2, 3, 1))

@@ -1,0 +1,97 @@
+"""The CPU kernels outside Python: NEON under qemu-user, and the threads under TSan."""
+
+import functools
+import platform
+import shutil
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxdeform._core.backends import Backend
+from tests import calls
+from tests.cases import OPS, SAMPLERS
+from tests.harness import assert_matches_oracle
+from tests.processes import ROOT
+from tests.test_threads import THREADED
+
+# XLA_FFI_DataType.
+DTYPES = {"bool": 1, "int32": 4, "int64": 5, "uint8": 6}
+DTYPES |= {"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16}
+
+
+def build(name, *options):
+    folder = ROOT / "build" / f"driver-{name}"
+    configure = ["cmake", "-S", ROOT / "tests/driver", "-B", folder, "-G", "Ninja"]
+    subprocess.run([*configure, f"-DFFI_INCLUDE={jax.ffi.include_dir()}", *options], check=True)
+    subprocess.run(["cmake", "--build", folder], check=True)
+    return folder / "driver"
+
+
+@pytest.fixture(scope="module")
+def on_arm():
+    missing = [own for own in ("qemu-aarch64", "aarch64-linux-gnu-g++") if not shutil.which(own)]
+    assert not missing, "install Debian's qemu-user and g++-aarch64-linux-gnu"
+    options = {
+        "SYSTEM_NAME": "Linux",
+        "SYSTEM_PROCESSOR": "aarch64",
+        "CXX_COMPILER": "aarch64-linux-gnu-g++",
+        "BUILD_TYPE": "Release",
+        "EXE_LINKER_FLAGS": "-static",
+    }
+    return ["qemu-aarch64", build("neon", *(f"-DCMAKE_{k}={x}" for k, x in options.items()))]
+
+
+@pytest.fixture(scope="module")
+def under_tsan():
+    driver = build("tsan", "-DCMAKE_CXX_FLAGS=-fsanitize=thread -O1 -g1")
+    return ["setarch", platform.machine(), "-R", driver]  # TSan needs addresses that it expects.
+
+
+def item(kind, name, x):
+    header = f"{kind} {name} {DTYPES[x.dtype.name]} {x.ndim} {' '.join(map(str, x.shape))}".strip()
+    return f"{header}\n".encode() + (b"" if kind == "result" else np.asarray(x).tobytes())
+
+
+def run_in(command, threads, reports, call):
+    items = [item("operand", *own) for own in call.operands.items()]
+    items += [item("result", *own) for own in call.results.items()]
+    for name, x in sorted(call.config().items()):
+        if isinstance(x, str):
+            items.append(item("string", name, np.frombuffer(x.encode(), np.uint8)))
+        else:
+            items.append(item("array" if np.ndim(x) else "scalar", name, np.array(x)))
+    op = "_".join(call.target.split("_")[2:-2])
+    done = subprocess.run([*command, op, str(threads)], input=b"".join(items), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    reports.append(done.stderr.decode().split())
+    results, offset = [], 0
+    for x in call.results.values():
+        results.append(np.frombuffer(done.stdout, x.dtype, x.size, offset).reshape(x.shape))
+        offset += results[-1].nbytes
+    return results
+
+
+def check(case, command, threads):
+    """Returns each pass's instruction set, and how many helper threads it started."""
+    reports = []
+    run = functools.partial(run_in, command, threads, reports)
+    assert_matches_oracle(case, *jax.device_get(calls.intercept(case, run, Backend(None))))
+    assert len(reports) >= 2
+    return reports
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64])
+@pytest.mark.parametrize("name", OPS | SAMPLERS)
+def test_neon(on_arm, name, dtype):
+    with jax.enable_x64(dtype == jnp.float64):
+        for sizes in [{}] if name == "prelu" else [{"channels": 7}, {"channels": 76}]:
+            case = (OPS | SAMPLERS)[name](**sizes).astype(dtype, dtype)
+            assert {own for own, _ in check(case, on_arm, 2)} == {"neon"}
+
+
+@pytest.mark.parametrize("name", THREADED)
+def test_no_data_race(under_tsan, name):
+    assert all(int(helpers) > 0 for _, helpers in check(THREADED[name](), under_tsan, 7))

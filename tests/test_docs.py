@@ -1,0 +1,21 @@
+import re
+
+import pytest
+
+from tests import snippets
+
+
+@pytest.mark.parametrize("page", snippets.pages_with_code(with_torch=False), ids=lambda p: p.name)
+def test_snippets_run(page):
+    snippets.run(page)
+
+
+def test_links_lead_somewhere():
+    for page in snippets.PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                assert anchor in slugs, (page.name, anchor)

@@ -1,0 +1,36 @@
+"""Executes the notebooks in examples/, and with --save keeps their new outputs."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+ROOT = Path(__file__).parents[2]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only those whose names contain one of these")
+    parser.add_argument("--save", action="store_true")
+    arguments = parser.parse_args()
+    # The checkout's Python code, rather than that of the last install.
+    os.environ["PYTHONPATH"] = str(ROOT)
+    for path in sorted(ROOT.glob("examples/*.ipynb")):
+        if arguments.names and not any(name in path.name for name in arguments.names):
+            continue
+        notebook, start = nbformat.read(path, 4), time.monotonic()
+        options = {"timeout": 600, "record_timing": False, "coalesce_streams": True}
+        nbclient.execute(notebook, cwd=path.parent, **options)
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        if warnings := [output.text for output in outputs if output.get("name") == "stderr"]:
+            raise SystemExit(f"{path.name} wrote to stderr:\n{''.join(warnings)}")
+        if arguments.save:
+            nbformat.write(notebook, path)
+        print(f"{path.name}: ran in {time.monotonic() - start:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
