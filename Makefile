@@ -54,7 +54,7 @@ test-slow: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-build
 	$(BIN)/python -m pytest -q tests/slow $(ARGS)
 
 test-all: lint build-gpu test-peers test-notebooks test-slow
-	$(MAKE) test test-gpu-sim test-avx512 test-sanitized ARGS=--all
+	JAXDEFORM_EXAMPLES=$${JAXDEFORM_EXAMPLES:-40} $(MAKE) test test-gpu-sim test-avx512 test-sanitized ARGS=--all
 
 lint: $(VENV)/.group-lint $(VENV)/.group-test
 	ruff check .
@@ -90,7 +90,7 @@ $(VENV)/.group-%: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install -q "$(JAX)" --group $*
 	@touch $@
 
-$(VENV)/.jaxdeform: pyproject.toml $(NATIVE) $(shell find jaxdeform -name '*.py') | $(VENV)/pyvenv.cfg
+$(VENV)/.jaxdeform: pyproject.toml $(NATIVE) | $(VENV)/pyvenv.cfg
 	@echo "Compiling the kernels, which takes about two minutes the first time."
 	$(BIN)/python -m pip install -q . -Ccmake.define.JAXDEFORM_WERROR=$(if $(CI),ON,OFF)
 	@touch $@

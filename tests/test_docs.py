@@ -12,7 +12,8 @@ def test_snippets_run(page):
 
 def test_links_lead_somewhere():
     for page in snippets.PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             if anchor:

@@ -117,7 +117,7 @@ def test_check_grads(name, implementation, x64):
     case = OPS[name]().astype(np.float64, np.float64, np.float64)
     function, floats = of_floats(case, implementation=implementation)
     modes = ["rev"] if implementation == "native" else ["fwd", "rev"]
-    check_grads(function, floats, order=2, modes=modes, eps=1e-6, atol=1e-5, rtol=1e-5)
+    check_grads(jax.jit(function), floats, order=2, modes=modes, eps=1e-6, atol=1e-5, rtol=1e-5)
 
 
 @each_op

@@ -89,7 +89,8 @@ def test_columns_in_chunks_with_a_short_last_one(pixels, deterministic, patch):
     check(cases.conv(groups=2, features=6), "native", deterministic_grad=deterministic)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.matrix
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 def test_an_image_of_several_waves(dtype):
     if harness.backend().is_gpu:
         pytest.skip("only CPUs work in waves")

@@ -63,7 +63,9 @@ def test_one_compiled_encoder_step_matches_on_two_level_tables():
         positions, cotangent = Draw(1, (2,)).normal(*x.shape)
 
         x_tensor = tensor(x)
-        ratios = [detr.DeformableDetrModel.get_valid_ratio(None, tensor(m), torch.float64) for m in masks]
+        ratios = [
+            detr.DeformableDetrModel.get_valid_ratio(None, tensor(m), torch.float64) for m in masks
+        ]
         arguments = tensor(mask), tensor(positions), tensor(shapes), shapes, None
         expected = theirs(x_tensor, *arguments, torch.stack(ratios, 1)).last_hidden_state
         theirs.zero_grad()
@@ -84,7 +86,9 @@ def test_one_compiled_encoder_step_matches_on_two_level_tables():
 
         assert_close(result[:, :keys], expected.detach().numpy(), 1e-4)
         assert_close(x_gradient[:, :keys], x_tensor.grad.numpy(), 1e-4)
-        jax.tree.map(lambda *own: assert_close(*own, 1e-4), gradients, nnx.state(expected_gradients))
+        jax.tree.map(
+            lambda *own: assert_close(*own, 1e-4), gradients, nnx.state(expected_gradients)
+        )
 
 
 @pytest.mark.parametrize("method", ["bilinear", "discrete"])

@@ -57,7 +57,9 @@ def test_torchvision(
     geometry = {"stride": stride, "padding": padding, "dilation": dilation}
     draw = cases.Draw(0, (2,))
     x, weight = draw.normal(6, 7, 9), draw.normal(6, 6 // groups, 3, 2, shared=True)
-    output = torch.conv2d(torch.tensor(x), torch.tensor(weight), groups=groups, **geometry).shape[2:]
+    output = torch.conv2d(torch.tensor(x), torch.tensor(weight), groups=groups, **geometry).shape[
+        2:
+    ]
     offset = draw.between_pixels(-3, 3, 12 * offset_groups, *output)
     arrays = [x, offset.round() if whole_offsets else offset, weight, draw.normal(6, shared=True)]
     arrays += [draw.normal(6 * offset_groups, *output)] * modulated

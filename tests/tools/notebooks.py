@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import tempfile
 import time
 from pathlib import Path
 
+import jupyter_client
 import nbclient
 import nbformat
 
@@ -23,7 +25,11 @@ def main():
             continue
         notebook, start = nbformat.read(path, 4), time.monotonic()
         options = {"timeout": 600, "record_timing": False, "coalesce_streams": True}
-        nbclient.execute(notebook, cwd=path.parent, **options)
+        with tempfile.TemporaryDirectory() as folder:
+            kernel = jupyter_client.AsyncKernelManager(transport="ipc", ip=f"{folder}/kernel")
+            client = nbclient.NotebookClient(notebook, kernel, **options)
+            client.execute(cwd=path.parent, cleanup_kc=True)
+        notebook.metadata.pop("widgets", None)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         if warnings := [output.text for output in outputs if output.get("name") == "stderr"]:
             raise SystemExit(f"{path.name} wrote to stderr:\n{''.join(warnings)}")
