@@ -40,7 +40,7 @@ def quadtree_against_dense() -> Iterator[str]:
     """They compute different things, so neither result is checked against the other."""
 
     def quadtree(*maps: jax.Array) -> jax.Array:
-        pyramids = [[x] for x in maps]
+        pyramids: list[Any] = [[x] for x in maps]
         while pyramids[0][0].shape[1] > 16:
             for levels in pyramids:
                 x = levels[0]

@@ -46,7 +46,7 @@ class Encoder(nnx.Module):
     def __call__(
         self, x: Any, positions: Any, mask: Any, spatial_shapes: Any, valid_ratios: Any
     ) -> jax.Array:
-        """`x` and `positions` are `[B, S, features]`. A traced table may leave keys of `S` unused."""
+        """`x` and `positions` are `[B, S, features]`. A traced table may leave keys unused."""
         references = jd.pyramid.reference_points(spatial_shapes, valid_ratios, num_keys=x.shape[1])
         for layer in self.layers:
             x = layer(x, positions, references, spatial_shapes, mask=mask)

@@ -69,8 +69,9 @@ def _jvp(primals: Any, tangents: Any, *, settings: Settings, **params: Any) -> t
     return op_p.bind(*primals, settings=settings, **params), result_tangents
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """A gradient that `vjp` offers and nobody takes is not computed."""
+    eqn = rest[-1]  # Newer JAX passes more before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     if not all(used):
