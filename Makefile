@@ -12,11 +12,13 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 NATIVE := CMakeLists.txt $(shell find cpp kernels -type f)
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Compiling takes most of the tests' time, so only --all has XLA optimise as it does for users.
+QUICK := $(if $(filter --all,$(ARGS)),,--xla_backend_optimization_level=0)
+PYTEST := XLA_FLAGS="$(XLA_FLAGS) $(QUICK)" $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 CMAKE := cmake -S . -G Ninja --log-level WARNING -DPython_EXECUTABLE=$(BIN)/python -DJAXDEFORM_WERROR=ON
 TESTING := build/testing$(notdir $(VENV))
 # Python itself is not instrumented, so the runtime goes in first, and its leaks are not ours.
-SANITIZED = ASAN_OPTIONS=detect_leaks=0 \
+SANITIZED = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
 .PHONY: demo test test-peers test-notebooks test-gpu-sim test-avx512 test-sanitized test-slow \

@@ -96,7 +96,7 @@ def test_data_parallel(example, kind):
 def test_state_survives_orbax(example, tmp_path):
     saved = example.build()
     graph, abstract = nnx.split(nnx.eval_shape(lambda: example.construct(rngs=nnx.Rngs(1))))
-    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    here = jnp.zeros(()).sharding
     abstract = jax.tree.map(lambda x: x.update(sharding=here), abstract)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", nnx.state(saved))
