@@ -239,11 +239,14 @@ class Convolver {
   // A wave should stay in the last-level cache between its two halves.
   static constexpr int64_t kWaveBytesPerThread = 4 << 20, kWaveBytes = 96 << 20;
 
-  // As many of a kernel's examples at a time as fit in a wave, and at least one.
+  // As many of a kernel's examples at a time as fit in a wave, and at least one. With a large
+  // stride, their wide copies are what fills it.
   template <typename F>
   void ForEachRunOfImages(int64_t kernel, F f) const {
     const int64_t examples = sizes_.batch / problem_.kernels;
-    const int64_t step = Max(wave_tiles_ / image_tiles_, 1);
+    const int64_t copies =
+        2 * sizes_.rows * sizes_.heads * PaddedWidth<A>(sizes_.channels) * sizeof(A);
+    const int64_t step = Max(Min(wave_tiles_ / image_tiles_, kWaveBytes / copies), 1);
     for (int64_t i = 0; i < examples; i += step) f(kernel * examples + i, Min(step, examples - i));
   }
 

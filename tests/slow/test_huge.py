@@ -1,4 +1,4 @@
-"""One real run past 2^31 elements for each family of kernels. It takes about 18 GiB."""
+"""One real run past 2^31 elements for each family of kernels. It takes about 14 GiB."""
 
 import jax
 import jax.numpy as jnp
