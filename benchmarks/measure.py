@@ -29,33 +29,42 @@ def wait(results: Any) -> Any:
     return jax.block_until_ready(results)
 
 
-def milliseconds(call: Callable[[], Any], budget: float = 0.15) -> float:
-    """The median time of a warm call, over `budget` seconds."""
-    time.sleep(0.03)  # The last contender's threads may still be spinning.
+def _seconds(call: Callable[[], Any]) -> float:
     # A GPU call can be shorter than the wait for it, so several are queued at a time.
     queued = 10 if on_gpu() else 1
-    times: list[float] = []
-    while sum(times) < budget:
-        start = time.perf_counter()
-        for _ in range(queued):
-            results = call()
-        wait(results)
-        times.append(time.perf_counter() - start)
-        del results
-    return 1e3 * statistics.median(times) / queued
+    start = time.perf_counter()
+    for _ in range(queued):
+        results = call()
+    wait(results)
+    return (time.perf_counter() - start) / queued
 
 
-def race(calls: Mapping[Key, Callable[[], Any]], rounds: int = 4) -> dict[Key, float]:
-    """Each warm call's best median over several rounds, in milliseconds.
+def _turn(call: Callable[[], Any]) -> float:
+    """The median of a run of calls, in milliseconds.
 
-    A shared machine's speed drifts, so the calls take turns. One that takes over a second has
-    only two.
+    The first of them pays for cold caches, and in a virtual machine for memory that went back to
+    the host while others ran. So it counts only if it is too slow to repeat.
     """
-    best = dict.fromkeys(calls, float("inf"))
-    for turn in range(rounds):
+    time.sleep(0.03)  # The last contender's threads may still be spinning.
+    if (first := _seconds(call)) > 4:
+        return 1e3 * first
+    times, start = [_seconds(call)], time.perf_counter()
+    while time.perf_counter() - start < 0.15 and first < 1:
+        times.append(_seconds(call))
+    return 1e3 * statistics.median_low(times)
+
+
+def race(calls: Mapping[Key, Callable[[], Any]], rounds: int = 3) -> dict[Key, float]:
+    """Each compiled call's best turn, in milliseconds.
+
+    A shared machine's speed drifts, so the calls take turns. One that takes over a second, and is
+    not among the three fastest, has only one.
+    """
+    best = {key: _turn(call) for key, call in calls.items()}
+    for _ in range(rounds - 1):
         for key, call in calls.items():
-            if turn < 2 or best[key] < 1000:
-                best[key] = min(best[key], milliseconds(call))
+            if best[key] < 1000 or best[key] in sorted(best.values())[:3]:
+                best[key] = min(best[key], _turn(call))
     return best
 
 

@@ -138,7 +138,7 @@ def encoder_step() -> Iterator[str]:
 
     op = ops.ours(attention.attention(np.dtype("float32"), True, batch=1, levels=_LEVELS))
     assert op.both is not None
-    times = measure.race(steps | {"op": op.both}, rounds=3)
+    times = measure.race(steps | {"op": op.both}, rounds=2)
     share = _DEPTH * times.pop("op") / times["native"]
     yield "| training step of a six-layer encoder | ms | over native |"
     yield "|---|--:|--:|"

@@ -124,13 +124,14 @@ def reference_points(
     check.shape("valid_ratios", ratios, "... L 2", sizes)
     dtype = jax.dtypes.canonicalize_dtype(wide_dtype(ratios.dtype))
     scales = jnp.asarray(ratios, dtype)[..., None, :, :]
+    divisors = jnp.where(scales == 0, 1, scales)  # A blank example may pad the batch.
 
     # Each key as if it were on each level, [S, L], of which at most one is right.
     height, width, start = jnp.asarray(table).T
     row, column = jnp.divmod(jnp.arange(sizes["S"], dtype=np.int32)[:, None] - start, width)
     is_own = (row >= 0) & (row < height)
     centers = (jnp.stack([column, row], -1).astype(dtype) + 0.5) / table[:, 1::-1].astype(dtype)
-    centers = jnp.where(is_own[..., None], centers / scales, 0).sum(-2, keepdims=True)
+    centers = jnp.where(is_own[..., None], centers / divisors, 0).sum(-2, keepdims=True)
     return jnp.where(sound, centers * scales, jnp.nan)
 
 
@@ -148,8 +149,8 @@ def sampling_locations(
 
     Args:
       reference_points: normalised points `[..., Q, L or 1, 2]` as (x, y), or boxes
-        `[..., Q, L or 1, 4]` as (x, y, width, height) about their centres. The batch axes may be
-        left out, if all examples share them.
+        `[..., Q, L or 1, 4]` as (x, y, width, height) about their centres. If all examples share
+        them, the batch axes may be left out or have size 1.
       offsets: `[..., Q, H, L, P, 2]` as (x, y).
       spatial_shapes: `[L, 2]`, each level's (height, width). It may be traced.
       points_per_level: a number of points for each level. One axis of their sum then replaces
@@ -174,6 +175,8 @@ def sampling_locations(
         expected = f"have shape [..., Q, L or 1, 2 or 4] with L = {sizes['L']}"
         check.fail("reference_points", expected, references.shape)
     layout = " ".join(["Q", *map(str, references.shape[-2:])])
+    if math.prod(references.shape[:-3]) == 1 and references.ndim <= len(sizes["..."]) + 3:
+        references = references.reshape(references.shape[-3:])
     check.shape("reference_points", references, "... " * (references.ndim > 3) + layout, sizes)
 
     def by_sample(x: Any) -> Any:

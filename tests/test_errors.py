@@ -44,6 +44,7 @@ AROUND = {
 
 BAD_LEVELS = [
     ("value", floats(26, 8), ValueError),
+    ("value", floats(2, 26, 8), ValueError),
     ("value", integers(2, 26, 2, 4), TypeError),
     ("value", [[0.0]], TypeError),
     ("spatial_shapes", ((4, 5), (3, 3)), ValueError),

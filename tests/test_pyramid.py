@@ -56,6 +56,11 @@ def test_reference_points_with_padding(traced):
     assert_close((jax.jit(build) if traced else build)(np.array(SHAPES), starts), expected)
 
 
+def test_a_blank_example_has_finite_reference_points():
+    ratios = pyramid.valid_ratios([np.zeros(shape, bool) for shape in SHAPES])
+    assert not pyramid.reference_points(SHAPES, ratios).any()
+
+
 def test_traced_tables():
     table = np.array(SHAPES)
     assert np.isnan(jax.jit(lambda t: pyramid.reference_points(t, num_keys=29))(table)).all()
@@ -66,7 +71,9 @@ def test_traced_tables():
 
 
 @pytest.mark.parametrize("counts", [None, (1, 5)])
-@pytest.mark.parametrize("reference_shape", [(2, 7, 2, 2), (2, 7, 2, 4), (2, 7, 1, 4), (7, 1, 2)])
+@pytest.mark.parametrize(
+    "reference_shape", [(2, 7, 2, 2), (2, 7, 2, 4), (2, 7, 1, 4), (7, 1, 2), (1, 7, 2, 2)]
+)
 def test_sampling_locations(reference_shape, counts):
     draw = Draw(0, ())
     references, offsets = draw.normal(*reference_shape), draw.normal(2, 7, 3, 6, 2)

@@ -105,9 +105,13 @@ def check_operands(
     value = check.data("value", value)
     check.shape("value", value, "... S H D", sizes)
     check.rows("value", sizes["S"])
+    samples = "L P" if points_per_level is None else "sum(points_per_level)"
+    # A value with its heads unsplit would otherwise be blamed on the table.
+    if points_per_level is None and locations.ndim == value.ndim + 4:
+        expected = f"have the batch of sampling_locations {locations.shape}, and then [S, H, D]"
+        check.fail("value", expected, value.shape)
     table, sound = read_table(check, spatial_shapes, level_start_index, sizes)
 
-    samples = "L P" if points_per_level is None else "sum(points_per_level)"
     if points_per_level is not None:
         points_per_level = check.counts("points_per_level", points_per_level, sizes["L"], 0)
         sizes[samples] = sum(points_per_level)

@@ -48,6 +48,22 @@ class _Slot:
         return jax.device_put(new, old.sharding) if is_placed else new
 
 
+def _modules(name: str, node: Any) -> Iterator[tuple[str, nnx.Module]]:
+    """Each module below `node`, under every name that PyTorch would give it."""
+    children: Any = ()
+    if isinstance(node, nnx.Sequential):
+        children = enumerate(node.layers)
+    elif isinstance(node, Mapping):
+        children = node.items()
+    elif isinstance(node, list | tuple | nnx.List):
+        children = enumerate(node)
+    elif isinstance(node, nnx.Module):
+        yield name, node
+        children = vars(node).items()
+    for key, child in children:
+        yield from _modules(f"{name}{key}.", child)
+
+
 def _slots(name: str, module: nnx.Module) -> Iterator[tuple[str, _Slot]]:
     names = next((own for kind, own in _NAMES.items() if isinstance(module, kind)), {})
     for attribute, variable in vars(module).items():
@@ -69,12 +85,15 @@ def _read_safetensors(path: str | os.PathLike[str], prefix: str) -> dict[str, An
     with needing("flax", "Reading a safetensors file"):
         import safetensors
 
+    expected = "be a safetensors file, or a mapping such as torch.load(path)"
+    if os.path.isdir(path):
+        _check.fail("state_dict", expected, f"the folder {path}")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             keys = file.keys()
-            return {key: file.get_tensor(key) for key in keys if key.startswith(prefix)}
+            return {key: file.get_tensor(key) if key.startswith(prefix) else None for key in keys}
     except safetensors.SafetensorError as error:
-        _check.fail("state_dict", "be a mapping, or a safetensors file", f"{path} ({error})")
+        _check.fail("state_dict", expected, f"{path} ({error})")
 
 
 def _listed(keys: list[str]) -> str:
@@ -90,8 +109,8 @@ def load_state_dict(
 
     Args:
       layer: one of jaxdeform's layers, or a model whose attributes are named as PyTorch's are. It
-        may also hold Flax's `Linear`, `Conv`, `Embed` and norms, lists, and bare parameters. Each
-        parameter keeps its dtype and its sharding.
+        may also hold Flax's `Linear`, `Conv`, `Embed`, norms, `Sequential`, lists and bare
+        parameters. Each parameter keeps its dtype and its sharding.
       state_dict: a mapping of NumPy, JAX or torch arrays, or the path of a safetensors file.
       prefix: the layer's place in the checkpoint, such as `"encoder.layers.0.self_attn."`.
     """
@@ -106,26 +125,27 @@ def load_state_dict(
     if not isinstance(state_dict, Mapping):
         _check.fail("state_dict", "be a mapping or a path", type(state_dict).__name__, TypeError)
 
-    modules = {
-        prefix + "".join(f"{part}." for part in path): module
-        for path, module in nnx.iter_modules(layer)
-    }
+    modules = dict(_modules(prefix, layer))
     slots = {key: slot for name, module in modules.items() for key, slot in _slots(name, module)}
-    counters = {f"{name}num_batches_tracked" for name in modules}  # Flax keeps no such count.
-    present = {key for key in state_dict if key.startswith(prefix)} - counters
-    faults = {"missing": sorted(slots.keys() - present), "unknown": sorted(present - slots.keys())}
+    present = {key for key in state_dict if key.startswith(prefix)}
+    if slots and not present:
+        _check.fail("prefix", f"start some of the keys {_listed(list(state_dict))}", repr(prefix))
+    # PyTorch saves a shared variable under each of its names, of which one is enough.
+    firsts = {id(slot.variable): key for key, slot in reversed(slots.items())}
+    known = slots.keys() | {f"{name}num_batches_tracked" for name in modules}
+    slots = {key: slots[key] for key in firsts.values()}
+    faults = {"missing": sorted(slots.keys() - present), "unknown": sorted(present - known)}
     if found := [f"{fault} {_listed(keys)}" for fault, keys in faults.items() if keys]:
         _check.fail(
             "state_dict", f"hold just the layer's entries under {prefix=}", "; ".join(found)
         )
     arrays = {key: slot.convert(key, state_dict[key]) for key, slot in slots.items()}
 
-    strided = [name for name, module in modules.items() if _pads_unlike_pytorch(module)]
-    if strided:
+    if strided := [name for name, module in modules.items() if _pads_unlike_pytorch(module)]:
         warnings.warn(
             'load_state_dict: with a stride, padding="SAME" is not PyTorch\'s padding: the shapes '
-            f"agree and the values do not. Give {_listed(strided)} the checkpoint's padding as an "
-            "integer.",
+            f"agree and the values do not. Build {strided[0].rstrip('.') or 'the layer'}, and any "
+            "like it, with the checkpoint's padding as an integer.",
             stacklevel=2,
         )
     for key, array in arrays.items():

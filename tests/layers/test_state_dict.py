@@ -86,8 +86,23 @@ def test_safetensors_file(dtype, tmp_path):
 
 def test_a_file_of_another_format_is_refused(tmp_path):
     (tmp_path / "model.pth").write_bytes(b"PK\3\4" + bytes(100))
-    with pytest.raises(ValueError, match="state_dict must be a mapping, or a safetensors file"):
-        layers.load_state_dict(Model(), tmp_path / "model.pth")
+    for path in tmp_path / "model.pth", tmp_path:
+        with pytest.raises(ValueError, match=r"must be a safetensors file, or .*torch\.load"):
+            layers.load_state_dict(Model(), path)
+
+
+def test_a_wrong_prefix_shows_the_checkpoints_keys():
+    with pytest.raises(ValueError, match=r"prefix must start some of the keys 'model\.net\.convs"):
+        layers.load_state_dict(Model(), checkpoint("model.net."), prefix="net.")
+
+
+def test_sequences_dicts_and_shared_modules():
+    model, shared = nnx.Module(), layers.PReLU()
+    model.block = nnx.Sequential(shared, nnx.relu, layers.PReLU())
+    model.heads = nnx.Dict(box=shared)
+    slopes = {"block.0.weight": 0.5, "block.2.weight": 3.0, "heads.box.weight": 0.5}
+    layers.load_state_dict(model, {name: np.array([x]) for name, x in slopes.items()})
+    assert shared.negative_slope[0] == 0.5 and model.block.layers[2].negative_slope[0] == 3
 
 
 def test_dtype_and_sharding_are_kept():
