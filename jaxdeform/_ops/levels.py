@@ -107,7 +107,7 @@ def check_operands(
     check.rows("value", sizes["S"])
     samples = "L P" if points_per_level is None else "sum(points_per_level)"
     # A value with its heads unsplit would otherwise be blamed on the table.
-    if points_per_level is None and locations.ndim == value.ndim + 4:
+    if points_per_level is None and locations.ndim == value.ndim + 3:
         expected = f"have the batch of sampling_locations {locations.shape}, and then [S, H, D]"
         check.fail("value", expected, value.shape)
     table, sound = read_table(check, spatial_shapes, level_start_index, sizes)
