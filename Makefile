@@ -7,6 +7,7 @@ JAX ?= jax
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
+OUTER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -78,7 +79,7 @@ build-rocm: $(VENV)/.group-build
 
 # Uses $(PYTHON) as it is, and installs nothing.
 gpu-check:
-	$(shell command -v $(PYTHON)) tests/tools/gpu_check.py $(ARGS)
+	PATH="$(OUTER_PATH)" $(PYTHON) tests/tools/gpu_check.py $(ARGS)
 
 bench: $(VENV)/.jaxdeform $(VENV)/.group-examples
 	$(BIN)/python -m benchmarks $(ARGS)

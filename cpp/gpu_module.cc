@@ -68,27 +68,27 @@ void Scatter(void* stream, const Call& call) {
 
 void Rectify(void* stream, const Call& call) { RunPrelu(stream, ReadPrelu(call)); }
 
+#if defined(JAXDEFORM_SIMULATOR)  // It runs on XLA's CPU backend, which has no streams.
+using Context = ffi::ThreadPool;
+void* StreamOf(ffi::ThreadPool) { return nullptr; }
+#else
+using Context = ffi::PlatformStream<void*>;
+void* StreamOf(void* stream) { return stream; }
+#endif
+
 template <void (*Run)(void*, const Call&)>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  const auto run = [](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      ffi::Dictionary attributes) {
+    return Guarded(operands, results, attributes,
+                   [&](const Call& call) { Run(StreamOf(context), call); });
+  };
   static auto* handler = ffi::Ffi::Bind()
-#if defined(JAXDEFORM_SIMULATOR)  // It runs on XLA's CPU backend, which has no streams.
-                             .Ctx<ffi::ThreadPool>()
-#else
-                             .Ctx<ffi::PlatformStream<void*>>()
-#endif
+                             .Ctx<Context>()
                              .RemainingArgs()
                              .RemainingRets()
                              .Attrs()
-                             .To(
-                                 [](auto context, ffi::RemainingArgs operands,
-                                    ffi::RemainingRets results, ffi::Dictionary attributes) {
-                                   void* stream = nullptr;
-                                   if constexpr (std::is_pointer_v<decltype(context)>)
-                                     stream = context;
-                                   return Guarded(operands, results, attributes,
-                                                  [&](const Call& call) { Run(stream, call); });
-                                 },
-                                 {ffi::Traits::kCmdBufferCompatible})
+                             .To(run, {ffi::Traits::kCmdBufferCompatible})
                              .release();
   return handler->Call(frame);
 }

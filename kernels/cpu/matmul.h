@@ -60,8 +60,9 @@ class Matmul {
   static void Block(int64_t rows, int64_t columns, int64_t depth, const Left& left, const A* right,
                     int64_t right_stride, const Result& out) {
     const A* row[kRows];  // A short block repeats its last row, and drops the sums.
-    JD_UNROLL for (int i = 0; i < kRows; ++i) row[i] =
-        left.data + Min(i, rows - 1) * left.row_stride;
+    JD_UNROLL for (int i = 0; i < kRows; ++i) {
+      row[i] = left.data + Min(i, rows - 1) * left.row_stride;
+    }
     Real sum[kRows][kVectors] = {};
     const int64_t step = left.depth_stride;
     _Pragma("GCC unroll 2") for (int64_t k = 0; k != depth * step;

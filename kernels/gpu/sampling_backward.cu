@@ -116,13 +116,15 @@ struct DotAndScatter {
         JD_UNROLL for (int c = 0; c < kCorners; ++c) {
           const int32_t row = teams.RowOf(own, c, j);
           A coefficient[kSiblings];
-          JD_UNROLL for (int s = 0; s < kSiblings; ++s) coefficient[s] =
-              teams.CoefficientOf(own, c + s, j);
+          JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
+            coefficient[s] = teams.CoefficientOf(own, c + s, j);
+          }
           JD_UNROLL for (int k = 0; k < kSteps; ++k) {
             A update[kWidth] = {};
             JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
-              JD_UNROLL for (int i = 0; i < kWidth; ++i) update[i] +=
-                  coefficient[s] * cotangent[k][s][i];
+              JD_UNROLL for (int i = 0; i < kWidth; ++i) {
+                update[i] += coefficient[s] * cotangent[k][s][i];
+              }
             }
             // Atomics are dear, and a sample on a whole pixel has three corners that add nothing.
             bool adds = false;
