@@ -15,6 +15,9 @@ from tests.harness import both_passes, native_calls
 THREADED = {
     "attention": functools.partial(cases.attention, queries=900, heads=3, channels=24, masked=True),
     "one head": functools.partial(cases.attention, (1,), queries=5000, heads=1, channels=32),
+    "strips": functools.partial(
+        cases.attention, (1,), shapes=((20, 100),), queries=2000, heads=1, channels=32, points=8
+    ),
     "aggregate": functools.partial(cases.aggregate, image=(24, 30), channels=16),
     "conv": functools.partial(cases.conv, image=(24, 30), channels=24, features=20),
     "geometric": functools.partial(cases.geometric, queries=3000, channels=16),

@@ -106,15 +106,17 @@ class ColumnWorker {
       const Address* rows = addresses_.Find(entries, x.RowsOf(pixels.batch, head, zeros_.data()));
       if (columns) {
         const Place place = PlaceOf(pixels, head, columns);
-        Product::Gather({entries, 0, vectors_.Reserve(place, tile_.queries()), problem_.channels},
+        Product::Gather({entries, 0, vectors_.Reserve(place, tile_.queries()),
+                         tile_.NextSamples(head), problem_.channels},
                         rows);
         vectors_.Write(place, tile_.queries());
       }
       if (cotangents) {
         const Vectors<A> vectors =
             vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
-        Product::DotAndScatter({entries, 0, vectors, problem_.channels}, rows, tile_.ClearDots(),
-                               nullptr);
+        Product::DotAndScatter(
+            {entries, 0, vectors, tile_.NextSamples(head, results), problem_.channels}, rows,
+            tile_.ClearDots(), nullptr);
         tile_.Differentiate(results);
       }
     });
@@ -130,8 +132,8 @@ class ColumnWorker {
           const Vectors<A> vectors =
               vectors_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
           const Rows<A> rows = sums.RowsOf(pixels.batch, head, bin_.data());
-          Product::DotAndScatter({entries, 0, vectors, last, first}, nullptr, nullptr,
-                                 addresses_.Find(entries, rows));
+          Product::DotAndScatter({entries, 0, vectors, tile_.NextSamples(head), last, first},
+                                 nullptr, nullptr, addresses_.Find(entries, rows));
         });
   }
 
@@ -140,8 +142,8 @@ class ColumnWorker {
  private:
   template <typename F>
   void ForEachTile(const Pixels& pixels, int64_t first_head, int64_t end_head, F f) {
-    for (int64_t query = pixels.begin; query < pixels.end;) {
-      query = tile_.Select(pixels.batch, query, pixels.end);
+    for (Span left = {pixels.begin, pixels.end}; left.begin < left.end;) {
+      tile_.Select(pixels.batch, left, pixels.end);
       for (int64_t head = first_head; head < end_head; ++head) f(head, tile_.Locate(head));
     }
   }

@@ -29,10 +29,6 @@ struct Rows {
 // Rows that are not side by side are fetched this far ahead, which covers the latency of memory.
 constexpr int64_t kRowsAhead = 16;
 
-// An integer, so that vectors can hold it.
-using Address = uint64_t;
-inline Address AddressOf(const void* row) { return reinterpret_cast<uintptr_t>(row); }
-
 // Where each entry's row is, as [corners][plane]. Working that out in the inner loops would take
 // more instructions than their arithmetic does.
 template <typename A>

@@ -12,6 +12,10 @@ namespace jaxdeform::cpu {
 
 constexpr int64_t kCacheLine = 64;
 
+// An integer, so that vectors can hold it.
+using Address = uint64_t;
+inline Address AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data); }
+
 // Asks for 2 MiB pages behind a large buffer that is about to be written. Faulting it in 4 KiB at
 // a time takes several times as long as any of the kernels.
 void AdviseHugePages(void* data, int64_t bytes);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/cpu/entries.h"
+#include "kernels/cpu/lookahead.h"
 #include "kernels/sampling.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
@@ -22,6 +23,7 @@ struct Operands {
   Entries<A> entries;
   int64_t head;  // Among the entries' heads.
   Vectors<A> vectors;
+  const Lookahead& lookahead;
   int64_t end_channel, first_channel = 0;  // Threads can share a row between them.
 };
 
@@ -96,6 +98,7 @@ class Products {
       const int64_t length = own.entries.samples * step();
       for (int64_t query = 0, i = own.head; query < own.entries.queries; ++query, i += length) {
         A* vector = own.vectors.of_query[query] + channel;
+        if (channel == own.first_channel) own.lookahead.Fetch(query);
         if constexpr (kColumns) {
           for (int64_t n = 0; n < length; ++n) f(i + n, i + n + 1, vector + n * own.vectors.stride);
         } else {
@@ -114,7 +117,11 @@ class Products {
 
     // The rows of all heads together overflow the nearer caches, so each head fetches the next's.
     JD_INLINE void FetchNextHead(const Address* rows, int64_t i, int width) const {
-      if constexpr (kSiblings > 1) Prefetch(Row(rows, 0, i + 1), width * kLanes);
+      if constexpr (kSiblings > 1) {
+        JD_UNROLL for (int offset = 0; offset < width * kVectorBytes; offset += kCacheLine) {
+          __builtin_prefetch(Row(rows, 0, i + 1) + offset / sizeof(A));
+        }
+      }
     }
   };
 
@@ -186,8 +193,9 @@ class Products {
     JD_UNROLL for (int corner = 0; corner < kCorners; ++corner) {
       A* row = block.Row(targets, corner, i);
       Real coefficient[kSiblings];
-      JD_UNROLL for (int s = 0; s < kSiblings; ++s) coefficient[s] =
-          block.Coefficient(corner + s, i);
+      JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
+        coefficient[s] = block.Coefficient(corner + s, i);
+      }
       JD_UNROLL for (int v = 0; v < kWidth; ++v) {
         Real sum = S::Load(row + v * kLanes);
         JD_UNROLL for (int s = 0; s < kSiblings; ++s) sum += coefficient[s] * vector[s][v];

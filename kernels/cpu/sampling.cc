@@ -101,8 +101,10 @@ class Worker {
     ForEachTile(task, [&](int64_t first_head, const Entries<A>& entries) {
       const Address* const rows = rows_.Find(first_head, entries);
       for (int64_t h = 0; h < entries.heads; ++h) {
-        const auto place = Enter(first_head + h);
-        Product::Gather({entries, h, vectors_.Reserve(place, tile_.queries()), width_}, rows);
+        const auto place = PlaceOf(first_head + h);
+        Product::Gather({entries, h, vectors_.Reserve(place, tile_.queries()),
+                         NextTile(first_head + h), width_},
+                        rows);
         vectors_.Write(place, tile_.queries());
       }
     });
@@ -125,8 +127,9 @@ class Worker {
           sums ? targets_.Find(entries, Rows<A>{sums + own, width_, head_size, bin}) : nullptr;
       A* const dots = needs_dots ? tile_.ClearDots() : nullptr;
       for (int64_t h = 0; h < entries.heads; ++h) {
-        const Vectors<A> cotangents = vectors_.Read(Enter(first_head + h), tile_.queries());
-        Product::DotAndScatter({entries, h, cotangents, width_}, rows, dots, targets);
+        const Vectors<A> cotangents = vectors_.Read(PlaceOf(first_head + h), tile_.queries());
+        Product::DotAndScatter({entries, h, cotangents, NextTile(first_head + h, results), width_},
+                               rows, dots, targets);
       }
       if (needs_dots) tile_.Differentiate(results);
     });
@@ -135,24 +138,34 @@ class Worker {
   A* ReserveSums(const Task& task) { return sums_.Reserve(task.heads * problem_.rows * width_); }
 
  private:
+  // Of a map's line in one head. Some ten lines of four levels are in use at a time, and with their
+  // gradient's they should fit in a second-level cache of 512 KiB.
+  static constexpr int64_t kStripBytes = 4 << 10;
+
   // Calls f(first head, entries).
   template <typename F>
   void ForEachTile(const Task& task, F f) {
-    const int64_t first = task.batch * problem_.queries;
     const int64_t heads = Sampler::kHeadsLast ? task.heads : 1;
-    for (int64_t query = task.begin; query < task.end;) {
-      query = tile_.Select(task.batch, query, task.end);
-      next_queries_ = {first + query, first + Min(query + tile_.capacity(), task.end)};
-      for (int64_t head = task.first_head; head < task.first_head + task.heads; head += heads) {
-        f(head, tile_.Locate(head, heads));
+    const int64_t strip = RoundUp(CeilDiv(kStripBytes, width_ * sizeof(A)), tile_.capacity());
+    std::vector<Span> spans = Walk(problem_, sampler_, task.batch, {task.begin, task.end}, strip);
+    for (auto span = spans.begin(); span != spans.end(); ++span) {
+      while (span->begin < span->end) {
+        tile_.Select(task.batch, *span, span + 1 == spans.end() ? span->end : span[1].begin);
+        for (int64_t head = task.first_head; head < task.first_head + task.heads; head += heads) {
+          f(head, tile_.Locate(head, heads));
+        }
       }
     }
   }
 
-  // The place of a head's vectors. Starts fetching those of the next tile.
-  typename VectorStage<A>::Place Enter(int64_t head) const {
-    vectors_.Prefetch(PlaceOf(head), next_queries_.first, next_queries_.second);
-    return PlaceOf(head);
+  Lookahead NextTile(int64_t head, const SamplingGradients& results = {}) const {
+    Lookahead lookahead = tile_.NextSamples(head, results);
+    const auto [array, first, query_stride, stride] = PlaceOf(head);
+    for (int s = 0; s < Sampler::kSiblings; ++s) {
+      lookahead.Add(array, first + tile_.next_query() * query_stride + s * stride, query_stride,
+                    problem_.channels);
+    }
+    return lookahead;
   }
 
   template <typename F>
@@ -195,7 +208,6 @@ class Worker {
   RowStage<A> rows_;
   VectorStage<A> vectors_;
   Addresses<A> targets_;
-  Pair<int64_t> next_queries_;
   Buffer<A> sums_, bin_;
 };
 

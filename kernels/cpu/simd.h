@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/array.h"
+#include "kernels/cpu/memory.h"
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -230,11 +231,16 @@ JD_INLINE void Copy(const From* from, To* to, int64_t count) {
   S::Store(to + last, S::Load(from + last));
 }
 
+JD_INLINE void Prefetch(Address first, int64_t bytes) {
+  for (Address line = first / kCacheLine * kCacheLine; line < first + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+  asm("");  // Or GCC drops the calls of a function that only prefetches, as having no effect.
+}
+
 template <typename T>
 JD_INLINE void Prefetch(const T* data, int64_t count) {
-  const char* bytes = reinterpret_cast<const char*>(data);
-  for (int64_t i = 0; i < count * int64_t{sizeof(T)}; i += 64) __builtin_prefetch(bytes + i);
-  asm("");  // Or GCC drops the calls of a function that only prefetches, as having no effect.
+  Prefetch(AddressOf(data), count * sizeof(T));
 }
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

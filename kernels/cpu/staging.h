@@ -165,18 +165,6 @@ class VectorStage {
     ForEachStaged(place, queries, [](auto* own, A* staged, int64_t n) { Copy<A>(staged, own, n); });
   }
 
-  // Starts fetching the vectors of the queries [begin, end).
-  void Prefetch(const Place& place, int64_t begin, int64_t end) const {
-    VisitFloats(place.array, [&](const auto* data) {
-      for (int64_t query = begin; query < end; ++query) {
-        for (int64_t v = 0; v < vectors_; ++v) {
-          JAXDEFORM_ISA::Prefetch(
-              data + (place.first + query * place.query_stride + v * place.stride), channels_);
-        }
-      }
-    });
-  }
-
  private:
   template <typename F>
   void ForEachStaged(const Place& place, const std::vector<int64_t>& queries, F f) {

@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/products.h"
+#include "kernels/cpu/walk.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
@@ -44,15 +45,20 @@ class Tile {
   // Counted over the whole batch.
   const std::vector<int64_t>& queries() const { return queries_; }
 
-  // Takes the next live queries of [begin, end) in one example. Returns where it stopped.
-  int64_t Select(int64_t batch, int64_t begin, int64_t end) {
+  // Where the next tile starts, counted likewise.
+  int64_t next_query() const { return next_query_; }
+
+  // Takes live queries off the front of `span`, in one example. `sequel` is the query that the
+  // caller will take after the span's.
+  void Select(int64_t batch, Span& span, int64_t sequel) {
     if (batch != batch_) LoadSites(batch);
     queries_.clear();
-    for (; begin < end && int64_t(queries_.size()) < capacity_; ++begin) {
-      const int64_t query = batch * problem_.queries + begin;
+    const int64_t first = batch * problem_.queries;
+    for (; span.begin < span.end && int64_t(queries_.size()) < capacity_; ++span.begin) {
+      const int64_t query = first + span.begin;
       if (!problem_.IsLive(query)) continue;
       if constexpr (Sampler::kHasOrigins) {
-        const Pair<uint32_t> origin = sampler_.Origin(batch, begin);
+        const Pair<uint32_t> origin = sampler_.Origin(batch, span.begin);
         for (int64_t n = 0, i = size(); n < problem_.samples; n += kLanes) {
           S::Store(Field(kOriginY) + i + n, Index{} + origin.first);
           S::Store(Field(kOriginX) + i + n, Index{} + origin.second);
@@ -60,7 +66,7 @@ class Tile {
       }
       queries_.push_back(query);
     }
-    return begin;
+    next_query_ = first + (span.begin < span.end ? span.begin : sequel);
   }
 
   // The entries of the selected queries in the heads [head, head + heads).
@@ -81,6 +87,22 @@ class Tile {
     }
     return {
         int64_t(queries_.size()), problem_.samples, heads, plane_, kCorners, rows, coefficients};
+  }
+
+  // What the next tile will read and write of the samples of `head`.
+  Lookahead NextSamples(int64_t head, const SamplingGradients& results = {}) const {
+    Lookahead lookahead;
+    if constexpr (!Sampler::kHeadsLast) {  // Those are one stream, which the hardware follows.
+      const int64_t first = problem_.WeightsAt<Sampler>(next_query_, head, 0);
+      const int64_t count = problem_.samples, stride = problem_.heads * count;
+      for (const Array array : {problem_.weights, results.weights}) {
+        lookahead.Add(array, first, stride, count);
+      }
+      for (const Array array : {problem_.coordinates, results.coordinates}) {
+        lookahead.Add(array, kAxes * first, kAxes * stride, kAxes * count);
+      }
+    }
+    return lookahead;
   }
 
   // Zeros for the located entries' dots to be added to.
@@ -213,16 +235,14 @@ class Tile {
   template <Direction kDirection, typename T, typename U, typename Offset>
   JD_INLINE void Move(T* array, U* plane, int64_t count, Offset offset_of) {
     const int64_t stride = problem_.template SampleStride<Sampler>();
-    const int64_t length = stride == heads_ ? count * heads_ : heads_;
-    const int64_t last = problem_.batch * problem_.queries - 1;
+    // With the heads last, a run of only some of them has a short piece for each sample.
+    const bool is_one_piece = !Sampler::kHeadsLast || heads_ == stride;
+    const int64_t pieces = is_one_piece ? 1 : count, length = count * heads_ / pieces;
     for (const int64_t query : queries_) {
-      // One head's pieces lie too far apart for the hardware to see a stream in them.
-      if (!Sampler::kHeadsLast) Prefetch(array + offset_of(Min(query + capacity_, last)), count);
-      T* own = array + offset_of(query);
-      for (const U* end = plane + count * heads_; plane < end; plane += length) {
-        if constexpr (kDirection == kIn) Copy<A>(own, plane, length);
-        if constexpr (kDirection == kOut) Copy<A>(plane, own, length);
-        if (plane + length < end) own += stride;
+      T* const own = array + offset_of(query);
+      for (int64_t i = 0; i < pieces; ++i, plane += length) {
+        if constexpr (kDirection == kIn) Copy<A>(own + i * stride, plane, length);
+        if constexpr (kDirection == kOut) Copy<A>(plane, own + i * stride, length);
       }
     }
   }
@@ -230,7 +250,7 @@ class Tile {
   const Sampling problem_;
   const Sampler sampler_;
   const int64_t capacity_, plane_;
-  int64_t batch_ = -1, head_ = 0, heads_ = 1;
+  int64_t batch_ = -1, next_query_ = 0, head_ = 0, heads_ = 1;
   std::vector<int64_t> queries_;
   Buffer<Coordinate> coordinates_;
   Buffer<int32_t> sites_, rows_;

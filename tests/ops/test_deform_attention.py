@@ -27,6 +27,24 @@ def test_level_tables(gap, traced, rule, implementation):
     )
 
 
+WIDE = {
+    "plain": {},
+    "masked": {"masked": True, "traced": True},
+    "reversed_with_gaps": {"gap": 3},
+    "in_parts": {"batch": (1,), "heads": 1, "points": 8},
+    "geometric": {"rule": "geometric"},
+}
+
+
+@pytest.mark.parametrize("variant", WIDE)
+def test_an_encoder_on_wide_levels(variant):
+    """With a query for each key, the CPU takes wide levels in strips. The last is narrow."""
+    options = {"batch": (2,), "heads": 2, "channels": 128, "points": 4} | WIDE[variant]
+    shapes = (3, 37), (2, 5), (2, 23)
+    keys = 167 + 4 * options.get("gap", 0)
+    check(cases.attention(shapes=shapes, queries=keys, **options), "native")
+
+
 def test_values_and_slopes_along_a_row(implementation):
     x = np.array([-1.5, -1, -0.5, 0, 1, 2.5, 3, 3.5, 4], np.float32)
     locations = np.stack([(x + 0.5) / 4, np.full(9, 0.5, np.float32)], -1).reshape(9, 1, 1, 1, 2)

@@ -33,6 +33,11 @@ def test_offset_scale(scale, implementation):
     check(cases.aggregate(window=(4, 3), dilation=(1, 2), scale=scale), implementation)
 
 
+def test_aggregate_on_a_wide_image():
+    """The CPU takes it in strips, here with a narrow last one."""
+    check(cases.aggregate(image=(3, 47), heads=1, channels=128), "native")
+
+
 GROUPS = {
     "2_feature_3_offset": {"heads": 3, "channels": 2, "groups": 2, "features": 4},
     "3_feature_2_offset": {"heads": 2, "channels": 3, "groups": 3, "features": 6},
