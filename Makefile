@@ -15,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 NATIVE := CMakeLists.txt $(shell find cpp kernels -type f)
 # Compiling takes most of the tests' time, so only --all has XLA optimise as it does for users.
 QUICK := $(if $(filter --all,$(ARGS)),,--xla_backend_optimization_level=0)
-PYTEST := XLA_FLAGS="$(XLA_FLAGS) $(QUICK)" $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := XLA_FLAGS="$(strip $(XLA_FLAGS) $(QUICK))" $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 CMAKE := cmake -S . -G Ninja --log-level WARNING -DPython_EXECUTABLE=$(BIN)/python -DJAXDEFORM_WERROR=ON
 TESTING := build/testing$(notdir $(VENV))
 # Python itself is not instrumented, so the runtime goes in first, and its leaks are not ours.
