@@ -116,6 +116,7 @@ class Products {
     }
 
     // The rows of all heads together overflow the nearer caches, so each head fetches the next's.
+    // Unlike Prefetch's loop, this one has a fixed length, and unrolls.
     JD_INLINE void FetchNextHead(const Address* rows, int64_t i, int width) const {
       if constexpr (kSiblings > 1) {
         JD_UNROLL for (int offset = 0; offset < width * kVectorBytes; offset += kCacheLine) {
