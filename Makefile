@@ -1,8 +1,8 @@
 # Every target sets up what it needs, in $(VENV) and build/. See docs/development.md.
 PYTHON ?= python3
 VENV ?= .venv
-# A requirement, such as jax==0.10.2, for a new $(VENV).
-JAX ?= jax
+# A requirement, such as jax==0.10.2, for a new $(VENV). By default, the `flax` extra's.
+JAX ?= $(or $(shell grep -o 'jax<[0-9.]*' pyproject.toml),jax)
 # More arguments for pytest, the benchmarks or gpu-check.
 ARGS ?=
 # What build-gpu compiles for. An empty list is the default of an install.
@@ -34,13 +34,17 @@ SANITIZED = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb
 .PHONY: demo docs test test-peers test-notebooks test-gpu-sim test-avx512 test-sanitized test-slow \
   test-gpu-compile compile-for-h100 test-all lint build-gpu build-cuda build-rocm \
   cuda-module gpu-count gpu-count-peer test-machine-code gpu-check bench bench-peers notebooks \
-  wheel test-wheel build-macos lint-workflows
+  wheel test-wheel build-macos lint-workflows test-without-flax
 
 demo: $(VENV)/.jaxdeform $(VENV)/.group-examples
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.jaxdeform $(VENV)/.group-test
 	$(PYTEST) $(ARGS)
+
+# For a JAX so new that Flax may not import under it.
+test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
+	$(PYTEST) tests/ops tests/test_sequences.py tests/test_transformations.py tests/test_sharding.py $(ARGS)
 
 test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/jax2onnx
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers --all $(ARGS)

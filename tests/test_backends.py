@@ -1,6 +1,8 @@
 """Which code runs where, and what users are told when the kernels are missing."""
 
+import shlex
 import sys
+import tomllib
 import types
 import warnings
 
@@ -157,3 +159,19 @@ for module, package, extra in [("layers", "flax", "flax"), ("plot", "matplotlib"
         getattr(jaxdeform, module)
 """
     processes.output(processes.python("-c", code))
+
+
+# How a Flax fails under a JAX that has dropped something that it uses.
+@pytest.mark.parametrize(
+    "source", ["from jax.tree_util import _gone", "import jax._gone", "import jax; jax._gone"]
+)
+def test_a_flax_that_cannot_import_names_the_versions_that_can(source, tmp_path):
+    (tmp_path / "flax").mkdir()
+    (tmp_path / "flax" / "__init__.py").write_text(source)
+    process = processes.python("-c", "from jaxdeform import layers", PYTHONPATH=str(tmp_path))
+    error = processes.output(process, status=1).splitlines()[-1]
+    assert error.startswith("ImportError: jaxdeform.layers") and "_gone" in error
+    assert f"under jax {jax.__version__}" in error
+    project = tomllib.loads((processes.ROOT / "pyproject.toml").read_text())["project"]
+    pair = [x for x in project["optional-dependencies"]["flax"] if x.startswith(("flax", "jax"))]
+    assert f"pip install --upgrade {shlex.join(pair)}" in error

@@ -13,16 +13,17 @@ to the projections, or to `DeformConv`'s own kernel and bias. Whatever predicts 
 starts as the layer's authors start it.
 """
 
-from jaxdeform._core.extras import needing as _needing
+from jaxdeform._core.extras import require_flax as _require_flax
 
-with _needing("flax", "jaxdeform.layers"):
-    from jaxdeform.layers._aggregation import DCNv3, DCNv4
-    from jaxdeform.layers._attention import DeformAttention
-    from jaxdeform.layers._conv import DeformConv
-    from jaxdeform.layers._geometric import GeometricKernelAttention
-    from jaxdeform.layers._prelu import PReLU
-    from jaxdeform.layers._quadtree import QuadTreeAttention
-    from jaxdeform.layers._state_dict import load_state_dict, state_dict
+_require_flax("jaxdeform.layers")
+
+from jaxdeform.layers._aggregation import DCNv3, DCNv4
+from jaxdeform.layers._attention import DeformAttention
+from jaxdeform.layers._conv import DeformConv
+from jaxdeform.layers._geometric import GeometricKernelAttention
+from jaxdeform.layers._prelu import PReLU
+from jaxdeform.layers._quadtree import QuadTreeAttention
+from jaxdeform.layers._state_dict import load_state_dict, state_dict
 
 __all__ = [
     "DCNv3",

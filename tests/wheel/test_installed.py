@@ -10,6 +10,13 @@ import pytest
 from tests.processes import ROOT
 from tests.wheel.release import ARCHS, DIST, IS_LINUX, WHEELS, linux_only
 
+LAYER = """
+import jax.numpy as jnp
+from flax import nnx
+from jaxdeform import layers
+assert layers.DeformConv(2, 4, 3, rngs=nnx.Rngs(0))(jnp.ones((5, 6, 2))).shape == (5, 6, 4)
+"""
+
 
 def run(python, *arguments, **environment):
     """All that it prints. It runs beside its environment, which is the whole of its path."""
@@ -56,6 +63,8 @@ def test_a_plain_install(version, abi, jax, tmp_path):
         assert_works(python)
         choose = "-m", "pip", "download", "--no-deps", "--no-index", "-f", DIST, "jaxdeform"
         assert WHEELS[abi].name in run(python, *choose)
+        run(python, "-m", "pip", "install", "--only-binary=:all:", f"{WHEELS[abi]}[flax]")
+        run(python, "-c", LAYER)
 
 
 @linux_only
