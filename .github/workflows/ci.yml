@@ -21,10 +21,10 @@ jobs:
       CCACHE_DIR: /tmp/ccache
     steps:
       - uses: actions/checkout@v5
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: /tmp/ccache
           key: ccache-${{ github.sha }}
