@@ -50,7 +50,7 @@ test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers --all $(ARGS)
 
 test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers
-	$(BIN)/python tests/tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
+	$(BIN)/python tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
 
 docs: $(VENV)/.jaxdeform $(VENV)/.group-docs
 	$(BIN)/python -m sphinx -q --fail-on-warning --fresh-env -c docs -d build/doctrees . build/docs
@@ -84,47 +84,47 @@ lint: $(VENV)/.group-lint $(VENV)/.group-test
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $(shell find cpp kernels tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
+	clang-format --dry-run --Werror $(shell find cpp kernels tests tools -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 lint-workflows: build/actionlint/bin/actionlint
 	PATH="$(abspath $(<D)):$$PATH" actionlint
-	$(<D)/shellcheck tests/tools/*.sh
+	$(<D)/shellcheck tools/*.sh
 
 wheel:
-	tests/tools/wheel.sh
+	tools/wheel.sh
 
 # That Python only drives the tests, which make environments of their own. It has no JAX.
 test-wheel: wheel
 	build/wheel/python3.12/bin/python -m pytest -q --confcutdir tests/wheel tests/wheel $(ARGS)
 
 build-macos: $(VENV)/.group-macos
-	$(CMAKE) -B $(MACOS_BUILD) --toolchain tests/tools/macos.cmake
+	$(CMAKE) -B $(MACOS_BUILD) --toolchain tools/macos.cmake
 	cmake --build $(MACOS_BUILD)
 
 build-gpu: build-cuda build-rocm
 
 build-cuda: cuda-module
-	$(BIN)/python tests/tools/machine_code.py $(CUDA_BUILD)
+	$(BIN)/python tools/machine_code.py $(CUDA_BUILD)
 
 cuda-module: $(VENV)/.group-build $(VENV)/.group-cuda
 	$(CMAKE) -B $(CUDA_BUILD) -DJAXDEFORM_CPU=OFF -DJAXDEFORM_GPU=cuda -DJAXDEFORM_GPU_ARCHS=$(CUDA_ARCHS)
 	cmake --build $(CUDA_BUILD)
 
 gpu-count: cuda-module $(VENV)/.group-test
-	JAX_PLATFORMS=cpu $(BIN)/python -m tests.tools.gpu_count $(CUDA_BUILD) $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/python -m tools.gpu_count $(CUDA_BUILD) $(ARGS)
 
 # Only its Triton kernels are imported, and they also run on a Python older than it asks for.
 gpu-count-peer: $(VENV)/.jaxdeform $(VENV)/.group-build $(VENV)/.group-cuda $(VENV)/.group-peers
 	$(BIN)/python -m pip install -q --no-deps --ignore-requires-python --upgrade \
 	  --target build/deformops deformops==3.0.1
-	JAX_PLATFORMS=cpu PYTHONPATH=build/deformops $(BIN)/python -m tests.tools.gpu_count.peer $(ARGS)
+	JAX_PLATFORMS=cpu PYTHONPATH=build/deformops $(BIN)/python -m tools.gpu_count.peer $(ARGS)
 
 test-machine-code: cuda-module $(VENV)/.group-test
 	JAX_PLATFORMS=cpu $(PYTEST) tests/gpu_count $(ARGS)
 	$(MAKE) gpu-count ARGS="--only values --passes reproducible"
 
 build-rocm: $(VENV)/.group-build
-	rocm=$$(tests/tools/rocm_path.sh build/rocm-stand-in) && ROCM_PATH=$$rocm \
+	rocm=$$(tools/rocm_path.sh build/rocm-stand-in) && ROCM_PATH=$$rocm \
 	  $(CMAKE) -B $(ROCM_BUILD) -DJAXDEFORM_CPU=OFF -DJAXDEFORM_GPU=rocm -DJAXDEFORM_GPU_ARCHS=$(ROCM_ARCHS)
 	cmake --build $(ROCM_BUILD)
 
@@ -138,7 +138,7 @@ compile-for-h100: build-cuda $(VENV)/.group-test
 
 # Uses $(PYTHON) as it is, and installs nothing.
 gpu-check:
-	PATH="$(OUTER_PATH)" $(PYTHON) tests/tools/gpu_check.py $(ARGS)
+	PATH="$(OUTER_PATH)" $(PYTHON) tools/gpu_check.py $(ARGS)
 
 bench: $(VENV)/.jaxdeform $(VENV)/.group-examples
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.tools.gpu_count import binary, machine
-from tests.tools.gpu_count.interpreter import Buffer
+from tools.gpu_count import binary, machine
+from tools.gpu_count.interpreter import Buffer
 
 PRELUDE = """
 #include <cuda_bf16.h>

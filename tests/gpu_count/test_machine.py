@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 from tests.gpu_count import probes
 from tests.gpu_count.probes import edited, launch
-from tests.tools.gpu_count import budgets, machine
-from tests.tools.gpu_count.machine import KernelError
+from tools.gpu_count import budgets, machine
+from tools.gpu_count.machine import KernelError
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import threading
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "gpu-check"
 SITE = BUILD / "site"
 SIMULATOR = BUILD / "simulator" / "plain" / "_simulator"
@@ -66,7 +66,7 @@ def stages(backend, rehearse):
 
     def bench(seconds, name, *options):
         """A process each, since a peer that faults takes the device's context with it."""
-        module = ["tests.tools.simulated", SIMULATOR] * rehearse + ["benchmarks"]
+        module = ["tools.simulated", SIMULATOR] * rehearse + ["benchmarks"]
         command = [sys.executable, "-m", *module, name, "--locations", "local", *options]
         return Step(name, seconds, command)
 

@@ -20,8 +20,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from tests.tools.gpu_count import binary, interpreter, machine
-from tests.tools.gpu_count.interpreter import Buffer
+from tools.gpu_count import binary, interpreter, machine
+from tools.gpu_count.interpreter import Buffer
 
 _Pointer, _Size, _Sizes = ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_uint)
 

@@ -10,8 +10,8 @@ import jax
 
 from benchmarks.workload import Workload
 from tests import cases, harness
-from tests.tools.gpu_count.device import Device
-from tests.tools.gpu_count.machine import Run
+from tools.gpu_count.device import Device
+from tools.gpu_count.machine import Run
 
 
 def _compute(

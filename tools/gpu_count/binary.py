@@ -14,7 +14,7 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-CACHE = Path(__file__).parents[3] / "build" / "gpu-count"
+CACHE = Path(__file__).parents[2] / "build" / "gpu-count"
 
 # Attributes in a cubin's .nv.info sections.
 _STACK, _PARAMETER, _REGISTERS = 0x12, 0x17, 0x2F

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tests.tools.gpu_count.machine import Counts, Run
+from tools.gpu_count.machine import Counts, Run
 
 HEADER = (
     "| workload | pass | instructions | registers | spilled bytes | wavefronts | load sectors "

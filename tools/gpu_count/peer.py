@@ -23,8 +23,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.attention import LEVELS
 from tests import harness
-from tests.tools.gpu_count import binary, machine, report, rows
-from tests.tools.gpu_count.interpreter import Buffer
+from tools.gpu_count import binary, machine, report, rows
+from tools.gpu_count.interpreter import Buffer
 
 # Queries and warps of a block: its default, and the others that its autotuned variant tries.
 FORWARD_TILES = (32, 4), (16, 4), (64, 8), (128, 8)

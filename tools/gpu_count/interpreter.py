@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from tests.tools.gpu_count.binary import CACHE, output_of
+from tools.gpu_count.binary import CACHE, output_of
 
 LIBRARY = CACHE / "libinterpreter.so"
 MESSAGE_BYTES = 1024

@@ -13,7 +13,7 @@ import jupyter_client
 import nbclient
 import nbformat
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def main():

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.tools.gpu_count import interpreter
-from tests.tools.gpu_count.binary import Kernel
-from tests.tools.gpu_count.interpreter import Buffer
+from tools.gpu_count import interpreter
+from tools.gpu_count.binary import Kernel
+from tools.gpu_count.interpreter import Buffer
 
 MULTIPROCESSORS = 132
 _KIB = 1024

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from tests.tools.gpu_count import budgets, device, report
+from tools.gpu_count import budgets, device, report
 
 PASSES = ("forward", "backward", "reproducible", "plain", "merged", "sparse")
 PASSES_HELP = "by default the first two; the last three are backward with that scatter forced"
@@ -28,7 +28,7 @@ def parse() -> argparse.Namespace:
 def main() -> bool:
     options = parse()
     gpu = device.install(options.build)
-    from tests.tools.gpu_count import passes, rows  # These import jaxdeform.
+    from tools.gpu_count import passes, rows  # These import jaxdeform.
 
     chosen = {label: row for label, row in rows.ROWS.items() if re.search(options.rows, label)}
     if not chosen:

@@ -2,7 +2,7 @@
 # Builds this platform's wheels and the sdist into dist/, with tools that it keeps in build/wheel.
 # The builds are not isolated, since an isolated one has new paths each time, and misses the cache.
 set -euo pipefail
-cd "$(dirname "$0")/../.."
+cd "$(dirname "$0")/.."
 work=$PWD/build/wheel
 tools=$work/python3.12/bin
 machine=$(uname -m)
