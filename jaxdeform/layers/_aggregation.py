@@ -26,6 +26,7 @@ class _Aggregation(Layer):
         features: int,
         kernel_size: int | Sequence[int],
         groups: int,
+        strides: int | Sequence[int],
         dilation: int | Sequence[int],
         offset_scale: float,
         remove_center: bool,
@@ -33,6 +34,7 @@ class _Aggregation(Layer):
         self.features = self._check.count("features", features)
         self.kernel_size = self._odd_pair("kernel_size", kernel_size)
         self.groups = self._divisor("groups", groups, features)
+        self.strides = self._check.pair("strides", strides)
         self.dilation = self._check.pair("dilation", dilation)
         self.offset_scale = self._check.finite("offset_scale", offset_scale)
         self.remove_center = bool(remove_center)
@@ -53,6 +55,7 @@ class _Aggregation(Layer):
         return self._options | {
             "kernel_size": self.kernel_size,
             "groups": self.groups,
+            "stride": self.strides,
             "padding": [d * (k // 2) for k, d in zip(self.kernel_size, self.dilation, strict=True)],
             "dilation": self.dilation,
             "offset_scale": self.offset_scale,
@@ -73,6 +76,12 @@ class _Aggregation(Layer):
     def _image(self, x: ArrayLike) -> jax.Array:
         return self._input("x", x, "... Y X features", {"features": self.features})
 
+    def _at_centres(self, x: jax.Array) -> jax.Array:
+        """The pixels of `x [..., Y, X, C]` on which the windows are centred."""
+        if self.strides == (1, 1):
+            return x
+        return jax.lax.slice(x, [0] * x.ndim, x.shape, [*[1] * (x.ndim - 3), *self.strides, 1])
+
     def _blend(self, aggregated: jax.Array, value: jax.Array, guide: jax.Array) -> jax.Array:
         """Lets each group keep a share of its own pixel's value."""
         if self.center_feature_scale_proj is None:
@@ -80,7 +89,7 @@ class _Aggregation(Layer):
         share = jax.nn.sigmoid(self.center_feature_scale_proj(widen(guide))).astype(value.dtype)
         share = jnp.broadcast_to(share[..., None], (*share.shape, self.features // self.groups))
         share = merge_axes(share, share.ndim - 2, share.ndim)
-        return (1 - share) * aggregated + share * value
+        return (1 - share) * aggregated + share * self._at_centres(value)
 
 
 class DCNv3(_Aggregation):
@@ -93,6 +102,8 @@ class DCNv3(_Aggregation):
       features: of the input and the result.
       kernel_size: `(kh, kw)`, or one integer for both; odd.
       groups: a divisor of `features`. Each has its own offsets and weights.
+      strides: `(sy, sx)`, or one integer for both. The result is that of stride 1, at every
+        `strides`-th pixel from the first.
       dilation: (y, x), or one integer for both.
       offset_scale: scales the whole window about its centre.
       depthwise_kernel_size: the odd size of `dw_conv`; by default `kernel_size`.
@@ -108,6 +119,7 @@ class DCNv3(_Aggregation):
         kernel_size: int | Sequence[int] = 3,
         *,
         groups: int = 4,
+        strides: int | Sequence[int] = 1,
         dilation: int | Sequence[int] = 1,
         offset_scale: float = 1.0,
         depthwise_kernel_size: int | Sequence[int] | None = None,
@@ -124,7 +136,9 @@ class DCNv3(_Aggregation):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
-        self._read_window(features, kernel_size, groups, dilation, offset_scale, remove_center)
+        self._read_window(
+            features, kernel_size, groups, strides, dilation, offset_scale, remove_center
+        )
         linear = functools.partial(
             self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
         )
@@ -148,10 +162,11 @@ class DCNv3(_Aggregation):
         )
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        """Takes `[..., Y, X, features]` to the same shape."""
+        """Takes `[..., Y, X, features]` to `[..., ceil(Y / sy), ceil(X / sx), features]`."""
         image = self._image(x)
         value = self.input_proj(image)
-        guide = jax.nn.gelu(self.dw_norm(self.dw_conv(widen(image))), approximate=False)
+        guide = self._at_centres(self.dw_conv(widen(image)))
+        guide = jax.nn.gelu(self.dw_norm(guide), approximate=False)
         weights = jax.nn.softmax(split_last(self.mask(guide), self.groups, self._taps))
         weights = merge_axes(weights, weights.ndim - 2, weights.ndim)
         aggregated = compat.dcnv3(value, self.offset(guide), weights, **self._op_options)
@@ -168,6 +183,8 @@ class DCNv4(_Aggregation):
       features: of the input and the result.
       kernel_size: `(kh, kw)`, or one integer for both; odd.
       groups: a divisor of `features`. Each has its own offsets and weights.
+      strides: `(sy, sx)`, or one integer for both. The result is that of stride 1, at every
+        `strides`-th pixel from the first.
       dilation: (y, x), or one integer for both.
       offset_scale: scales the whole window about its centre.
       depthwise_kernel_size: if given, the odd size of `offset_mask_dw`, a depthwise convolution
@@ -183,6 +200,7 @@ class DCNv4(_Aggregation):
         kernel_size: int | Sequence[int] = 3,
         *,
         groups: int = 4,
+        strides: int | Sequence[int] = 1,
         dilation: int | Sequence[int] = 1,
         offset_scale: float = 1.0,
         depthwise_kernel_size: int | Sequence[int] | None = None,
@@ -199,7 +217,9 @@ class DCNv4(_Aggregation):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
-        self._read_window(features, kernel_size, groups, dilation, offset_scale, remove_center)
+        self._read_window(
+            features, kernel_size, groups, strides, dilation, offset_scale, remove_center
+        )
         linear = functools.partial(
             self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
         )
@@ -219,9 +239,10 @@ class DCNv4(_Aggregation):
         return 3 * self.groups * self._taps
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        """Takes `[..., Y, X, features]` to the same shape."""
+        """Takes `[..., Y, X, features]` to `[..., ceil(Y / sy), ceil(X / sx), features]`."""
         image = self._image(x)
         value = self.value_proj(image)
         guide = widen(image) if self.offset_mask_dw is None else self.offset_mask_dw(widen(image))
-        aggregated = compat.dcnv4(value, self.offset_mask(guide), **self._op_options)
+        offset_mask = self.offset_mask(self._at_centres(guide))
+        aggregated = compat.dcnv4(value, offset_mask, **self._op_options)
         return self.output_proj(self._blend(aggregated, value, aggregated))
