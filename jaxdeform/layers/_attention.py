@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdeform import pyramid
 from jaxdeform._core.checks import Sizes, is_integer
 from jaxdeform._core.settings import Implementation
-from jaxdeform._ops.deform_attention import METHODS, Method, deform_attention
+from jaxdeform._ops.deform_attention import Method, deform_attention
 from jaxdeform._sampling.level_table import Shapes, Starts
 from jaxdeform.layers._base import XAVIER_UNIFORM, ZEROS, common_dtype, split_last, widen
 from jaxdeform.layers._pyramid_attention import PyramidAttention, zero_masked
@@ -32,7 +33,8 @@ class DeformAttention(PyramidAttention):
       num_heads: a divisor of `value_features`.
       num_levels: of the memory's pyramid.
       num_points: for each head and level: one integer, or one for each level.
-      method: `"bilinear"`, or `"discrete"` as in RT-DETRv2.
+      method: `"bilinear"`, or `"discrete"` as in RT-DETRv2. `"linear"` and RT-DETRv2's `"default"`
+        are other names for `"bilinear"`.
       offset_scale: of offsets inside boxes. RT-DETRv2 and D-FINE call it `decoder_offset_scale`.
       num_anchors: `Z`, if each query has that many reference points, which all levels share. Point
         `p` of a level then belongs to anchor `p % Z`. BEVFormer needs `num_anchors=4`: without it,
@@ -51,7 +53,7 @@ class DeformAttention(PyramidAttention):
         num_heads: int = 8,
         num_levels: int = 4,
         num_points: int | Sequence[int] = 4,
-        method: Method = "bilinear",
+        method: Literal["bilinear", "linear", "default", "discrete"] = "bilinear",
         offset_scale: float = 0.5,
         num_anchors: int | None = None,
         memory_features: int | None = None,
@@ -70,8 +72,8 @@ class DeformAttention(PyramidAttention):
     ) -> None:
         super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
         check = self._check
-        check.choice("method", method, METHODS)
-        self.method = method
+        check.choice("method", method, ("bilinear", "linear", "default", "discrete"))
+        self.method: Method = "discrete" if method == "discrete" else "bilinear"
         self.features = check.count("features", features)
         self.memory_features, self.value_features = self._feature_sizes(
             memory_features, value_features, use_value_proj

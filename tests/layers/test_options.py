@@ -30,7 +30,7 @@ def linear(module, x):
 
 
 def sampling(layer, references, shapes=SHAPES):
-    return jax.jit(lambda own: own.sampling(QUERY, references, shapes))(layer)
+    return jax.jit(lambda layer: layer.sampling(QUERY, references, shapes))(layer)
 
 
 @pytest.mark.matrix
@@ -50,10 +50,10 @@ def test_point_p_of_each_level_belongs_to_anchor_p_mod_z(shapes, batch):
 def test_offset_scale_applies_inside_boxes_only(axes):
     layer = attention(num_points=3, offset_scale=1.7)
     references = DRAW.rng.random((2, 4, 2, axes), np.float32)
-    own = references[:, :, None, :, None]
-    unit = own[..., 2:] * 1.7 / 3 if axes == 4 else 1 / np.array(SHAPES)[:, None, ::-1]
+    per_sample = references[:, :, None, :, None]
+    unit = per_sample[..., 2:] * 1.7 / 3 if axes == 4 else 1 / np.array(SHAPES)[:, None, ::-1]
     offsets = linear(layer.sampling_offsets, QUERY).reshape(2, 4, 2, 2, 3, 2)
-    assert_close(sampling(layer, references)[0], own[..., :2] + offsets * unit)
+    assert_close(sampling(layer, references)[0], per_sample[..., :2] + offsets * unit)
 
 
 @pytest.mark.matrix
@@ -74,7 +74,21 @@ def test_a_call_is_the_op_on_what_sampling_gives(options, memory_features, featu
     if options.get("use_output_proj", True):
         expected = linear(layer.output_proj, expected)
     assert expected.shape == (2, 4, features)
-    assert_close(jax.jit(lambda own: own(QUERY, memory, POINTS, SHAPES))(layer), expected)
+    assert_close(jax.jit(lambda layer: layer(QUERY, memory, POINTS, SHAPES))(layer), expected)
+
+
+@pytest.mark.parametrize("method", ["linear", "default"])
+def test_other_names_for_bilinear(method):
+    arguments = QUERY, MEMORY, POINTS, SHAPES
+    np.testing.assert_array_equal(attention(method=method)(*arguments), attention()(*arguments))
+
+
+@pytest.mark.parametrize("kind", [layers.DCNv3, layers.DCNv4])
+def test_strides_keep_every_nth_pixel_of_the_unstrided_result(kind):
+    options = {"dilation": (1, 2), "depthwise_kernel_size": 3, "center_feature_scale": True}
+    dense, strided = (random_layer(kind, 8, (3, 5), strides=s, **options) for s in (1, (3, 2)))
+    call = jax.jit(lambda layer: layer(IMAGE))
+    assert_close(call(strided), call(dense)[:, ::3, ::2])
 
 
 @pytest.mark.matrix
@@ -111,7 +125,9 @@ def test_precision_and_the_initialisers_reach_the_projections(example):
 @pytest.mark.parametrize("example", LAYERS.values(), ids=LAYERS)
 def test_strict_promotion_changes_nothing(example, data, dtype):
     def trace():
-        step = jax.value_and_grad(lambda *own: example.call(*own).astype(np.float32).sum(), (0, 1))
+        step = jax.value_and_grad(
+            lambda *arguments: example.call(*arguments).astype(np.float32).sum(), (0, 1)
+        )
         return jax.tree.leaves(
             jax.eval_shape(step, example.abstract(dtype=dtype), example.x.astype(data))
         )
@@ -126,7 +142,7 @@ def test_anchors_and_boxes_under_strict_promotion(options, axes):
     layer = attention(dtype=jnp.bfloat16, use_value_proj=False, **options)
     references = np.ones((4, 2, axes), np.float32)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        result = jax.eval_shape(lambda own: own(QUERY, MEMORY, references, SHAPES), layer)
+        result = jax.eval_shape(lambda layer: layer(QUERY, MEMORY, references, SHAPES), layer)
     assert result.dtype == jnp.bfloat16
 
 
@@ -140,7 +156,7 @@ def test_sampling_keeps_sharded_queries_and_heads(options):
             module.kernel.set_value(jax.device_put(module.kernel.get_value(), P(None, "heads")))
             module.bias.set_value(jax.device_put(module.bias.get_value(), P("heads")))
         arrays = jax.device_put((QUERY, POINTS), P(None, "queries"))
-        results = jax.eval_shape(lambda own, *rest: own.sampling(*rest, SHAPES), layer, *arrays)
+        results = jax.eval_shape(lambda layer, *rest: layer.sampling(*rest, SHAPES), layer, *arrays)
     assert all(x.sharding.spec[:3] == (None, "queries", "heads") for x in results)
 
 
@@ -172,6 +188,8 @@ OFFSETS = np.zeros((2, 4, 6, 1, 3, 3, 2), np.float32)
         ),
         ("offset_features", lambda: conv(use_conv_offset=False)(IMAGE, offset_features=IMAGE)),
         ("depthwise_kernel_size", lambda: random_layer(layers.DCNv3, 8, depthwise_kernel_size=2)),
+        ("strides", lambda: random_layer(layers.DCNv4, 8, strides=0)),
+        ("method", lambda: attention(method="nearest")),
         ("top_k", lambda: random_layer(layers.QuadTreeAttention, 8, top_k=(4, 4, 4, 4))),
     ],
 )
