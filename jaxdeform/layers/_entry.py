@@ -13,16 +13,22 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """A variable as PyTorch lays it out."""
+    """A variable, or one layer's slice of a stacked variable, as PyTorch lays it out."""
 
-    path: str  # Of attributes from the root. A shared variable has several.
+    path: str  # Of attributes and stack indices from the root. A shared variable has several.
     variable: nnx.Variable[Any]
-    order: tuple[int, ...]  # The variable's axes, in PyTorch's order.
+    index: tuple[int, ...]  # Along the leading axes of a stack, and otherwise empty.
+    order: tuple[int, ...]  # The remaining axes, in PyTorch's order.
     flipped: tuple[int, ...] = ()
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.variable.shape[axis] for axis in self.order)
+        return tuple(self.variable.shape[len(self.index) + axis] for axis in self.order)
+
+    @property
+    def identity(self) -> tuple[int, tuple[int, ...]]:
+        """The same under each path to a shared variable."""
+        return id(self.variable), self.index
 
     def to_torch(self, array: np.ndarray) -> np.ndarray:
         return np.flip(array, self.flipped).transpose(self.order)
@@ -42,6 +48,9 @@ class Entry:
     # An entry with no parts is a buffer whose value follows from the layer's options.
     constant: np.ndarray | None = None
     meaning: str = ""  # Of a constant that the checkpoint's must equal.
+    # A stacked variable in one piece, which is no layout of PyTorch's. The first release saved
+    # every stack so; now only a stack that cannot be split into its layers is.
+    is_whole_stack: bool = False
 
     def variant(self, is_usual: bool = False, **changes: Any) -> "Entry":
         return dataclasses.replace(self, is_usual=is_usual, **changes)
@@ -69,7 +78,7 @@ def one_form_each(entries: Iterable[Entry], preferred: Iterable[Entry] = ()) -> 
     required = {part.path for entry in entries if entry.is_usual for part in entry.parts}
     chosen: set[Entry] = set()
     covered: set[str] = set()
-    for entry in sorted(entries, key=lambda own: (own not in preferred, not own.is_usual)):
+    for entry in sorted(entries, key=lambda entry: (entry not in preferred, not entry.is_usual)):
         paths = {part.path for part in entry.parts}
         if not paths & covered and (entry in preferred or entry.is_usual or paths & required):
             chosen.add(entry)

@@ -1,18 +1,22 @@
 """PyTorch's names and layouts for the variables of each kind of module."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
+from jaxdeform.layers import _tree
 from jaxdeform.layers._aggregation import DCNv3, DCNv4
 from jaxdeform.layers._attention import DeformAttention
+from jaxdeform.layers._base import Layer
 from jaxdeform.layers._conv import DeformConv
 from jaxdeform.layers._entry import Entry, Part
 from jaxdeform.layers._prelu import PReLU
 from jaxdeform.layers._quadtree import QuadTreeAttention
+
+Index = tuple[int, ...]
 
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 _MATRICES = (nnx.Linear, nnx.Conv, nnx.ConvTranspose, DeformConv)
@@ -38,72 +42,85 @@ _AUTHORS_NAMES: dict[Any, dict[str, str]] = {
 }
 
 
-def _children(node: Any) -> Iterator[tuple[str, Any]]:
-    """What `node` holds, under the names that PyTorch would give it."""
-    children: Any = ()
-    if isinstance(node, nnx.Sequential):
-        children = enumerate(node.layers)
-    elif isinstance(node, Mapping):
-        children = node.items()
-    elif isinstance(node, list | tuple | nnx.List):
-        children = enumerate(node)
-    elif isinstance(node, nnx.Module):
-        children = vars(node).items()
-    return ((str(key), child) for key, child in children)
-
-
-def modules(node: Any, path: str = "") -> Iterator[tuple[str, nnx.Module]]:
-    """Each module from `node` down, once for each path to it. A path ends in a dot."""
-    if isinstance(node, nnx.Module):
-        yield path, node
-    for key, child in _children(node):
-        yield from modules(child, f"{path}{key}.")
-
-
 def _for_kind(table: dict[Any, dict[str, str]], node: Any) -> dict[str, str]:
     return next((names for kind, names in table.items() if isinstance(node, kind)), {})
 
 
-def entries(node: Any, path: str = "") -> list[Entry]:
-    """Every entry that could fill a variable from `node` down, named from `node`."""
-    found: list[Entry] = []
-    for key, child in _children(node):
-        if isinstance(child, nnx.Variable):
-            found += _variable_entries(node, key, child, path + key)
-        else:
-            below = entries(child, f"{path}{key}.")
-            found += [dataclasses.replace(own, name=f"{key}.{own.name}") for own in below]
+def entries(
+    node: Any, names: Sequence[Collection[str]] | None = (), path: str = "", index: Index = ()
+) -> list[Entry]:
+    """Every entry that could fill a variable from `node` down, named from `node`.
 
-    if isinstance(node, nnx.MultiHeadAttention):
-        found = [*_multi_head_attention(node, path), *(own.variant() for own in found)]
+    Args:
+      node: a module or a container.
+      names: sets of full names, the most important first. Shapes often allow a stack's index at
+        several places in a name, and the place that matches most of these wins. `None` leaves
+        all stacks whole.
+      path: from the root to `node`.
+      index: the layer that is meant, in each of the stacks around `node`.
+    """
+    if names is None or not (count := _tree.stack_size(node, len(index))):
+        return _module_entries(node, names, path, index)
+    by_layer = [
+        entry
+        for i in range(count)
+        for entry in _under(i, entries(node, names, f"{path}{i}.", (*index, i)))
+    ]
+    # An index never falls inside one of these, whose entries are named as a whole.
+    is_indivisible = isinstance(node, Layer | nnx.MultiHeadAttention)
+    by_child = _module_entries(node, None if is_indivisible else names, path, index)
+
+    def matches(found: list[Entry]) -> list[int]:
+        return [len({path + entry.name for entry in found}.intersection(x)) for x in names]
+
+    options = [by_child, by_layer] if _tree.only_holds_stacks(node) else [by_layer, by_child]
+    return max(options, key=matches)
+
+
+def _under(key: str | int, found: list[Entry]) -> list[Entry]:
+    return [dataclasses.replace(entry, name=f"{key}.{entry.name}") for entry in found]
+
+
+def _module_entries(
+    node: Any, names: Sequence[Collection[str]] | None, path: str, index: Index
+) -> list[Entry]:
+    found: list[Entry] = []
+    for key, child in _tree.children(node):
+        if _tree.is_saved(child):
+            found += _variable_entries(node, key, child, path + key, index)
+        else:
+            found += _under(key, entries(child, names, f"{path}{key}.", index))
+
+    if isinstance(node, nnx.MultiHeadAttention) and node.query.kernel.ndim == len(index) + 3:
+        found = [*_multi_head_attention(node, path, index), *(entry.variant() for entry in found)]
     elif isinstance(node, nnx.BatchNorm):
         found.append(Entry("num_batches_tracked", (), (), constant=np.array(0, np.int64)))
     elif isinstance(node, DeformAttention):
         found += _point_scales(node)
     elif isinstance(node, DCNv4):
         found += _without_padding_rows(node, found)
-    if names := _for_kind(_AUTHORS_NAMES, node):
-        found = [new for entry in found for new in _under_authors_names(node, entry, names)]
+    if renamed := _for_kind(_AUTHORS_NAMES, node):
+        found = [new for entry in found for new in _under_authors_names(node, entry, renamed)]
     if not isinstance(node, nnx.MultiHeadAttention):
         found += _packed_projections(found, is_usual=False)
     return found
 
 
 def _variable_entries(
-    module: Any, attribute: str, variable: nnx.Variable[Any], path: str
+    module: Any, attribute: str, variable: nnx.Variable[Any], path: str, index: Index
 ) -> list[Entry]:
-    if isinstance(variable, nnx.RngState) or not hasattr(variable.get_value(), "shape"):
-        return []
-    as_it_is = part = Part(path, variable, tuple(range(variable.ndim)))
+    as_it_is = part = Part(path, variable, index, tuple(range(variable.ndim - len(index))))
     is_matrix = attribute == "kernel" and isinstance(module, _MATRICES)
     if is_matrix:
         *window, inner, outer = as_it_is.order
-        part = Part(path, variable, (outer, inner, *window))
+        part = Part(path, variable, index, (outer, inner, *window))
         if isinstance(module, nnx.ConvTranspose) and not module.transpose_kernel:
-            part = Part(path, variable, (inner, outer, *window), flipped=tuple(window))
+            part = Part(path, variable, index, (inner, outer, *window), flipped=tuple(window))
     name = _for_kind(_NAMES, module).get(attribute, attribute)
     # Other variables, such as caches, are filled only if the checkpoint has them.
     entry = Entry(name, part.shape, (part,), isinstance(variable, nnx.Param | nnx.BatchStat))
+    if (single := _tree.unstacked_shape(module, attribute)) is not None:
+        entry = dataclasses.replace(entry, is_whole_stack=len(part.shape) > len(single))
 
     if is_matrix and isinstance(module, nnx.ConvTranspose):
         return [entry, Entry(attribute, as_it_is.shape, (as_it_is,), is_usual=False)]
@@ -157,18 +174,18 @@ def _packed_projections(found: list[Entry], *, is_usual: bool) -> list[Entry]:
     return packed
 
 
-def _multi_head_attention(module: nnx.MultiHeadAttention, path: str) -> list[Entry]:
+def _multi_head_attention(module: nnx.MultiHeadAttention, path: str, index: Index) -> list[Entry]:
     """As `torch.nn.MultiheadAttention` saves it, or as transformers' models do."""
     separate = []
     for ours, theirs in ("query", "q"), ("key", "k"), ("value", "v"), ("out", "out"):
         linear = getattr(module, ours)
         order = (2, 0, 1) if ours == "out" else (1, 2, 0)  # [H, D, out] or [in, H, D].
-        kernel = Part(f"{path}{ours}.kernel", linear.kernel, order)
+        kernel = Part(f"{path}{ours}.kernel", linear.kernel, index, order)
         first, second, third = kernel.shape
         shape = (first, second * third) if ours == "out" else (first * second, third)
         separate.append(Entry(f"{theirs}_proj.weight", shape, (kernel,)))
         if linear.use_bias:
-            bias = Part(f"{path}{ours}.bias", linear.bias, tuple(range(linear.bias.ndim)))
+            bias = Part(f"{path}{ours}.bias", linear.bias, index, (0,) if ours == "out" else (0, 1))
             separate.append(Entry(f"{theirs}_proj.bias", shape[:1], (bias,)))
 
     found = _packed_projections(separate, is_usual=True)
@@ -182,8 +199,7 @@ def _multi_head_attention(module: nnx.MultiHeadAttention, path: str) -> list[Ent
             found += [entry.variant()]
     if module.normalize_qk:
         for name in "query_ln", "key_ln":
-            below = entries(getattr(module, name), f"{path}{name}.")
-            found += [dataclasses.replace(own, name=f"{name}.{own.name}") for own in below]
+            found += _under(name, entries(getattr(module, name), None, f"{path}{name}.", index))
     return found
 
 

@@ -12,13 +12,16 @@ import numpy as np
 from flax import nnx
 
 from jaxdeform._core.checks import Checks
-from jaxdeform.layers import _checkpoint, _layouts, _names
-from jaxdeform.layers._entry import Entry, one_form_each
+from jaxdeform.layers import _checkpoint, _layouts, _names, _tree
+from jaxdeform.layers._entry import Entry, Part, Shape, one_form_each
 
 # A static attribute, set only on a module that was filled from an unusual form: for each such
 # entry, its name from that module and its shape.
 _FORMS = "_checkpoint_forms"
 _NUMPY_FLOATS = (np.float16, np.float32, np.float64)
+
+# A variable's new contents, by the index of each layer in its stack. `()` stands for all of it.
+Slices = dict[tuple[int, ...], np.ndarray]
 
 _check = Checks("load_state_dict")
 
@@ -48,6 +51,7 @@ def load_state_dict(
       layer: one of jaxdeform's layers, or a model whose attributes are named as PyTorch's are. It
         may also hold Flax's `Linear`, `Conv`, `ConvTranspose`, `MultiHeadAttention`, `Embed`,
         norms, `Sequential`, lists, dicts and bare variables. Each keeps its dtype and its sharding.
+        Layers stacked by `nnx.vmap` or `nnx.scan` are filled from `0.`, `1.` and so on.
       state_dict: a mapping of NumPy, JAX or torch arrays; or the path of a safetensors file, of its
         sharded index, or of a folder that `save_pretrained` wrote.
       prefix: the layer's place in the checkpoint, such as `"encoder.layers.0.self_attn."`.
@@ -66,13 +70,16 @@ def load_state_dict(
     prefix = _names.read_prefix(_check, prefix)
     readers = _checkpoint.readers(_check, state_dict)
     keys = _names.select(_check, readers, prefix, rename, ignore)
-    entries, modules = _layouts.entries(layer), dict(_layouts.modules(layer))
+    modules = dict(_tree.modules(layer))
+    earlier = set() if strict else _remembered(modules)
+    entries = _layouts.entries(layer, [keys, dict(earlier)])
     forms = collections.defaultdict(list)
     for entry in entries:
         forms[entry.name].append(entry)
 
     # Some norms keep this count in PyTorch, and none has a use for it here.
-    counts = {f"{path}num_batches_tracked" for path in modules}
+    paths = {*modules, *(name[: name.rfind(".") + 1] for name in forms)}
+    counts = {f"{path}num_batches_tracked" for path in paths}
     unknown = {name: key for name, key in keys.items() if name not in forms and name not in counts}
     keys = {name: key for name, key in keys.items() if name in forms and name not in counts}
     missing = _missing(entries, [forms[name][0] for name in keys])
@@ -80,8 +87,8 @@ def load_state_dict(
         _refuse_names(state_dict, readers, prefix, missing, unknown)
 
     used, arrays = _read(keys, forms, readers)
-    values = [(variable, _like(variable, array)) for variable, array in arrays]
-    if strided := [path for path, own in modules.items() if _layouts.pads_unlike_pytorch(own)]:
+    values = [(variable, _new_value(variable, slices)) for variable, slices in arrays]
+    if strided := [path for path, x in modules.items() if _layouts.pads_unlike_pytorch(x)]:
         warnings.warn(
             'load_state_dict: with a stride, padding="SAME" is not PyTorch\'s padding: the shapes '
             f"agree and the values do not. Build {(prefix + strided[0]).rstrip('.') or 'the layer'}"
@@ -90,7 +97,8 @@ def load_state_dict(
         )
     for variable, value in values:
         variable.set_value(value)
-    _remember_forms(modules, entries, used, keep_others=not strict)
+    kept = [entry for entry in entries if (entry.name, entry.shape) in earlier]
+    _remember_forms(modules, _layouts.entries(layer), used, kept)
     return IncompatibleKeys([prefix + name for name in missing], list(unknown.values()))
 
 
@@ -99,7 +107,10 @@ def state_dict(layer: nnx.Module, *, prefix: str = "") -> dict[str, np.ndarray]:
 
     Where checkpoints differ, each entry takes the form that it was last loaded from: with or
     without RT-DETRv2's buffer or DCNv4's padding rows, packed or not, a matrix or a 1x1
-    convolution. A `rename` is not undone.
+    convolution. A `rename` is not undone. Layers stacked by `nnx.vmap` or `nnx.scan` are saved one
+    by one, under `0.`, `1.` and so on. Where the shapes allow that index at several places in a
+    name, it goes where the last checkpoint had it, or else after an attribute whose name ends in
+    `layers`, `blocks` or `stack`, or else as early as it can.
 
     Args:
       layer: anything that `load_state_dict` fills.
@@ -113,20 +124,25 @@ def state_dict(layer: nnx.Module, *, prefix: str = "") -> dict[str, np.ndarray]:
     _check_layer(check, layer)
     prefix = _names.read_prefix(check, prefix)
 
-    def to_numpy(path: str, value: Any) -> np.ndarray:
+    def to_numpy(part: Part) -> np.ndarray:
+        value = part.variable.get_value()
         if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
-            check.fail("layer", "hold concrete arrays", f"{value} for {path}", TypeError)
-        array = np.asarray(value)
+            check.fail("layer", "hold concrete arrays", f"{value} for {part.path}", TypeError)
+        array = np.asarray(np.asarray(value)[part.index])
         is_foreign = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype not in _NUMPY_FLOATS
         return array.astype(np.float32) if is_foreign else array
 
-    entries = _layouts.entries(layer)
-    return {
-        prefix + entry.name: entry.pack(
-            [to_numpy(part.path, part.variable.get_value()) for part in entry.parts]
+    forms = _remembered(dict(_tree.modules(layer)))
+    entries = _layouts.entries(layer, [dict(forms)])
+    entries = one_form_each(entries, [x for x in entries if (x.name, x.shape) in forms])
+    if whole := [entry.parts[0] for entry in entries if entry.is_whole_stack]:
+        warnings.warn(
+            f"state_dict: {whole[0].path} has shape {whole[0].variable.shape}, so it is part of a "
+            "stack that cannot be split into its layers. It is saved whole, which load_state_dict "
+            "reads and PyTorch does not. Stack all of a layer's variables along their first axis.",
+            stacklevel=2,
         )
-        for entry in one_form_each(entries, _remembered(dict(_layouts.modules(layer)), entries))
-    }
+    return {prefix + x.name: x.pack([to_numpy(part) for part in x.parts]) for x in entries}
 
 
 def _check_layer(check: Checks, layer: Any) -> None:
@@ -136,10 +152,10 @@ def _check_layer(check: Checks, layer: Any) -> None:
 
 def _missing(entries: list[Entry], present: list[Entry]) -> list[str]:
     """PyTorch saves a shared variable under each of its names, of which one is enough."""
-    filled = {id(part.variable) for entry in present for part in entry.parts}
+    filled = {part.identity for entry in present for part in entry.parts}
     missing = []
     for entry in one_form_each(entries, present):
-        if variables := {id(part.variable) for part in entry.parts} - filled:
+        if variables := {part.identity for part in entry.parts} - filled:
             missing.append(entry.name)
             filled |= variables
     return missing
@@ -166,20 +182,23 @@ def _refuse_names(
 
 def _read(
     keys: dict[str, str], forms: dict[str, list[Entry]], readers: _checkpoint.Readers
-) -> tuple[list[Entry], list[tuple[nnx.Variable[Any], np.ndarray]]]:
-    """The form that each key has, and each variable's new value."""
+) -> tuple[list[Entry], list[tuple[nnx.Variable[Any], Slices]]]:
+    """The form that each key has, and the new contents of each variable."""
     used = []
-    filled: dict[int, tuple[str, nnx.Variable[Any], np.ndarray]] = {}
+    first_keys: dict[object, str] = {}
+    filled: dict[int, tuple[nnx.Variable[Any], Slices]] = {}
     for name, key in keys.items():
         label = f"state_dict[{key!r}]"
         entry, array = _match(label, forms[name], readers[key]())
         used.append(entry)
         for part, value in zip(entry.parts, entry.unpack(array), strict=True):
-            first, _, other = filled.setdefault(id(part.variable), (key, part.variable, value))
+            _, slices = filled.setdefault(id(part.variable), (part.variable, {}))
+            first = first_keys.setdefault(part.identity, key)
+            other = slices.setdefault(part.index, value)
             if first != key and not np.array_equal(value, other, equal_nan=True):
                 expected = f"equal {first!r}, since both fill one variable of the layer"
                 _check.fail(label, expected, "other values")
-    return used, [(variable, value) for _, variable, value in filled.values()]
+    return used, list(filled.values())
 
 
 def _match(label: str, forms: list[Entry], given: Any) -> tuple[Entry, np.ndarray]:
@@ -188,9 +207,12 @@ def _match(label: str, forms: list[Entry], given: Any) -> tuple[Entry, np.ndarra
     else:
         kinds = [jnp.integer, jnp.bool_]
         array = np.asarray(_check.array(label, given, kinds, "an integer or boolean dtype"))
-    entry = next((own for own in forms if own.shape == array.shape), None)
+    entry = next((form for form in forms if form.shape == array.shape), None)
     if entry is None:
-        usual = next((own for own in forms if own.is_usual), forms[0])
+        usual = next((form for form in forms if form.is_usual), forms[0])
+        if usual.is_whole_stack:
+            expected = "be saved for each layer of the stack, under '0.', '1.' and so on"
+            _check.fail(label, expected, f"one array of shape {array.shape}")
         _check.fail(label, usual.meaning or f"have shape {usual.shape}", _shown(usual, array))
     # The tolerance is bfloat16's.
     if entry.constant is not None and not np.allclose(array.astype(float), entry.constant, 2**-7):
@@ -202,40 +224,47 @@ def _shown(entry: Entry, array: np.ndarray) -> object:
     return array.astype(float).round(3).tolist() if entry.meaning else array.shape
 
 
-def _like(variable: nnx.Variable[Any], array: np.ndarray) -> jax.Array:
+def _new_value(variable: nnx.Variable[Any], slices: Slices) -> jax.Array:
     old = variable.get_value()
+    # A copy, since the source may change.
+    new = np.empty(old.shape, old.dtype)
+    if sum(x.size for x in slices.values()) < new.size:
+        if isinstance(old, jax.ShapeDtypeStruct):
+            got = f"only the layers {sorted(slices)} of {old}"
+            _check.fail("state_dict", "fill every layer of an abstract stack, or none", got)
+        new[...] = old
+    for index, x in slices.items():
+        new[index] = x
     sharding = getattr(old, "sharding", None)
     is_placed = getattr(old, "committed", sharding is not None)
-    # A copy, since the source may change. It goes straight to each device that holds a part of it.
-    return jax.device_put(np.array(array, old.dtype, order="C"), sharding if is_placed else None)
+    # It goes straight to each device that holds a part of it.
+    return jax.device_put(new, sharding if is_placed else None)
 
 
-def _remembered(modules: dict[str, nnx.Module], entries: list[Entry]) -> list[Entry]:
-    forms = {
+def _remembered(modules: dict[str, nnx.Module]) -> set[tuple[str, Shape]]:
+    return {
         (path + name, shape)
         for path, module in modules.items()
         for name, shape in getattr(module, _FORMS, ())
     }
-    return [entry for entry in entries if (entry.name, entry.shape) in forms]
 
 
 def _remember_forms(
-    modules: dict[str, nnx.Module], entries: list[Entry], used: list[Entry], keep_others: bool
+    modules: dict[str, nnx.Module], defaults: list[Entry], used: list[Entry], earlier: list[Entry]
 ) -> None:
     """Notes each unusual form on the innermost module that its name leads to."""
+    if any(entry.is_whole_stack for entry in used):  # That form is not worth writing again.
+        used = []
     filled = {part.path for entry in used for part in entry.parts}
-    earlier = _remembered(modules, entries) if keep_others else []
-    kept = [own for own in earlier if not any(part.path in filled for part in own.parts)]
-    usual = set(one_form_each(entries))
+    kept = [entry for entry in earlier if not any(part.path in filled for part in entry.parts)]
+    usual = {(entry.name, entry.shape) for entry in one_form_each(defaults)}
     forms = collections.defaultdict(set)
     # On a list or a dict, an attribute would pass for one of its items.
-    owners = {
-        path: own for path, own in modules.items() if not isinstance(own, nnx.Dict | nnx.List)
-    }
-    for entry in {*used, *kept} - usual:
-        if paths := [path for path in owners if entry.name.startswith(path)]:
+    owners = {path: x for path, x in modules.items() if not isinstance(x, nnx.Dict | nnx.List)}
+    for name, shape in {(entry.name, entry.shape) for entry in used + kept} - usual:
+        if paths := [path for path in owners if name.startswith(path)]:
             path = max(paths, key=len)
-            forms[id(owners[path])].add((entry.name.removeprefix(path), entry.shape))
+            forms[id(owners[path])].add((name.removeprefix(path), shape))
     for module in owners.values():
         if id(module) in forms:
             setattr(module, _FORMS, nnx.static(tuple(sorted(forms[id(module)]))))
