@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,14 @@ _SOURCES = (
     "be a safetensors file, or its index, or a folder of those, or a mapping such as "
     "torch.load(path)"
 )
+# Transformers saves a variant's index as, for example, `model.safetensors.index.fp16.json`.
+_INDEX = re.compile(r"\.safetensors\.index(\.[^.]+)?\.json$", re.IGNORECASE)
+_SHARD = re.compile(r"-\d{5,}-of-\d{5,}\.")
 
 
 def readers(check: Checks, state_dict: Any) -> Readers:
     if isinstance(state_dict, str | os.PathLike):
-        return _file_readers(check, Path(state_dict))
+        return _file_readers(check, Path(os.path.expanduser(state_dict)))
     if not isinstance(state_dict, Mapping):
         got = type(state_dict).__name__
         hint = "; pass its state_dict()" if hasattr(state_dict, "state_dict") else ""
@@ -48,8 +52,15 @@ def _from_mapping(check: Checks, state_dict: Mapping[str, Any], key: str) -> Any
 
 
 def _checkpoint_in(check: Checks, folder: Path) -> Path:
-    shards = set(folder.glob("*-of-*.safetensors"))
-    files = {*folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")} - shards
+    # In archives and on foreign disks, macOS puts a file's attributes in "._" plus its name.
+    paths = [path for path in folder.iterdir() if not path.name.startswith("._")]
+    indexes = {path: match[1] for path in paths if (match := _INDEX.search(path.name))}
+    files = {path for path in paths if path.suffix.lower() == ".safetensors"}
+    shards = {path for path in files if _SHARD.search(path.name)}
+    shards.update(*(_weight_map(check, index).values() for index in indexes))
+    plain_indexes = {index for index, variant in indexes.items() if not variant}
+    # A variant's index is the last resort.
+    files = ((files - shards) | plain_indexes) or set(indexes)
     if not files:
         got = f"the folder {folder}, which has {'shards but no index' if shards else 'neither'}"
         check.fail("state_dict", _SOURCES, got)
@@ -59,20 +70,24 @@ def _checkpoint_in(check: Checks, folder: Path) -> Path:
     return files.pop()
 
 
+def _weight_map(check: Checks, index: Path) -> dict[str, Path]:
+    """The shard that holds each key."""
+    try:
+        names = json.loads(index.read_bytes())["weight_map"]
+        return {key: index.parent / name for key, name in names.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        check.fail("state_dict", _SOURCES, f"{index}, which has no weight_map")
+
+
 def _file_readers(check: Checks, path: Path) -> Readers:
     if not path.exists():
         check.fail("state_dict", _SOURCES, f"{path}, which does not exist", FileNotFoundError)
     if path.is_dir():
         path = _checkpoint_in(check, path)
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return _shard_readers(check, path)
 
-    try:
-        places = {
-            key: path.parent / x for key, x in json.loads(path.read_bytes())["weight_map"].items()
-        }
-    except (AttributeError, KeyError, TypeError, ValueError):
-        check.fail("state_dict", _SOURCES, f"{path}, which has no weight_map")
+    places = _weight_map(check, path)
     shards = {}
     for shard in sorted(set(places.values())):
         if not shard.is_file():
