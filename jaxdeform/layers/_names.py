@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdeform._core.checks import Checks
@@ -74,6 +74,17 @@ def likely_prefix(keys: Collection[str], names: Collection[str]) -> str:
         if prefix != key and all(prefix + name in keys for name in names):
             return f" Did you mean prefix={prefix!r}?"
     return ""
+
+
+def nested_weights(source: Any, path: str = "state_dict", depth: int = 3) -> Iterator[str]:
+    """Expressions for the mappings of arrays that a training checkpoint holds."""
+    for key, value in source.items() if depth and isinstance(source, Mapping) else ():
+        # An optimizer's state is a mapping of arrays too, but under integer keys.
+        if isinstance(key, str) and isinstance(value, Mapping):
+            if any(hasattr(x, "shape") for x in value.values()):
+                yield f"{path}[{key!r}]"
+            else:
+                yield from nested_weights(value, f"{path}[{key!r}]", depth - 1)
 
 
 def describe_misfits(prefix: str, missing: Sequence[str], unknown: Mapping[str, str]) -> str:

@@ -59,7 +59,7 @@ def load_state_dict(
         in order to each name, once `prefix` is off.
       ignore: regular expressions. An entry is dropped if one matches anywhere in its new name.
       strict: whether a missing entry raises, and an unknown one under `prefix`. A misshapen one
-        always does.
+        always does. A checkpoint that fills nothing at all warns.
 
     Returns:
       The named tuple `(missing_keys, unexpected_keys)`. Both lists include the prefix, and the
@@ -88,7 +88,14 @@ def load_state_dict(
 
     used, arrays = _read(keys, forms, readers)
     values = [(variable, _new_value(variable, slices)) for variable, slices in arrays]
-    if strided := [path for path, x in modules.items() if _layouts.pads_unlike_pytorch(x)]:
+    if missing and not values:
+        warnings.warn(
+            f"load_state_dict: nothing was loaded under {prefix=}: "
+            f"{_names.describe_misfits(prefix, missing, unknown)}."
+            f"{_hint(state_dict, readers, missing)}",
+            stacklevel=2,
+        )
+    elif strided := [path for path, x in modules.items() if _layouts.pads_unlike_pytorch(x)]:
         warnings.warn(
             'load_state_dict: with a stride, padding="SAME" is not PyTorch\'s padding: the shapes '
             f"agree and the values do not. Build {(prefix + strided[0]).rstrip('.') or 'the layer'}"
@@ -161,6 +168,12 @@ def _missing(entries: list[Entry], present: list[Entry]) -> list[str]:
     return missing
 
 
+def _hint(source: Any, readers: _checkpoint.Readers, missing: list[str]) -> str:
+    if nested := list(_names.nested_weights(source)):
+        return f" The weights may be nested: pass {' or '.join(nested)}."
+    return _names.likely_prefix(readers, missing)
+
+
 def _refuse_names(
     source: Any,
     readers: _checkpoint.Readers,
@@ -168,10 +181,7 @@ def _refuse_names(
     missing: list[str],
     unknown: dict[str, str],
 ) -> NoReturn:
-    hint = _names.likely_prefix(readers, missing)
-    for key in "state_dict", "model", "params", "params_ema":
-        if isinstance(source, Mapping) and isinstance(source.get(key), Mapping):
-            hint = f" The weights may be one level down: pass state_dict[{key!r}]."
+    hint = _hint(source, readers, missing)
     if readers and not any(key.startswith(prefix) for key in readers):
         expected = f"start some of the keys {_names.listed([repr(key) for key in readers])}"
         _check.fail("prefix", expected, f"{prefix!r}.{hint}")

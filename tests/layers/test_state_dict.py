@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,43 @@ def test_a_damaged_or_ambiguous_folder_is_refused(damage, error, message, tmp_pa
         layers.load_state_dict(Model(), tmp_path)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.safetensors",
+        "MODEL.SAFETENSORS",
+        "best-of-run.safetensors",
+        "epoch-3-of-10.safetensors",
+        INDEX.upper(),
+        "model.safetensors.index.fp16.json",
+    ],
+)
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_files_as_people_name_them(name, by_folder, tmp_path, monkeypatch):
+    if "index" in name.lower():
+        save_shards(tmp_path)
+        (tmp_path / INDEX).rename(tmp_path / name)
+    else:
+        safetensors.numpy.save_file(checkpoint(), tmp_path / name)
+    (tmp_path / f"._{name}").write_bytes(b"macOS keeps a file's attributes here.")
+    (tmp_path / "config.json").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    layers.load_state_dict(model := Model(), "~/" if by_folder else f"~/{name}")
+    assert_loaded(model, checkpoint())
+
+
+def test_a_folders_index_names_its_shards_and_wins_over_a_variant(tmp_path):
+    halves = {name: x.astype(np.float16) for name, x in checkpoint().items()}
+    for index, shard, entries in [
+        (INDEX, "part.safetensors", checkpoint()),
+        ("model.safetensors.index.fp16.json", "part.fp16.safetensors", halves),
+    ]:
+        safetensors.numpy.save_file(entries, tmp_path / shard)
+        (tmp_path / index).write_text(json.dumps({"weight_map": dict.fromkeys(entries, shard)}))
+    layers.load_state_dict(model := Model(), tmp_path)
+    assert_loaded(model, checkpoint())
+
+
 def test_rename_applies_in_order_after_the_prefix_and_before_ignore():
     entries = {key.replace("convs.0", "dcn0"): x for key, x in checkpoint("net.").items()}
     rename = {r"^dcn(\d)": r"stage.\1", "^stage": "convs", "^aux": "unused"}
@@ -158,8 +196,6 @@ def test_without_strict_it_fills_what_it_can_and_lists_the_rest():
 @pytest.mark.parametrize(
     ("source", "options", "error", "message"),
     [
-        (checkpoint("module."), {}, ValueError, "Did you mean prefix='module.'"),
-        ({"state_dict": checkpoint(), "epoch": 3}, {}, ValueError, r"pass state_dict\['state_dict"),
         (checkpoint() | {0: np.zeros(1)}, {}, TypeError, "strings for keys, got the key 0"),
         (checkpoint(), {"rename": {"head": "heads"}}, ValueError, "the layer wants 'head.weight'"),
         (checkpoint(), {"rename": {"head": "queries"}}, ValueError, "rename must give each entry"),
@@ -174,6 +210,38 @@ def test_without_strict_it_fills_what_it_can_and_lists_the_rest():
 def test_a_refusal_names_the_cause(source, options, error, message):
     with pytest.raises(error, match=message):
         layers.load_state_dict(Model(), source, **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "prefix", "hint"),
+    [
+        *[
+            ({key: checkpoint()}, "", f"pass state_dict[{key!r}].")
+            for key in ("state_dict", "model_state_dict", "module", "ema", "any_other_name")
+        ],
+        (
+            {"model": checkpoint("net."), "ema": {"module": checkpoint("net."), "updates": 9}},
+            "net.",
+            "pass state_dict['model'] or state_dict['ema']['module'].",
+        ),
+        (checkpoint("module."), "", "Did you mean prefix='module.'?"),
+        (checkpoint("module."), "net.", "Did you mean prefix='module.'?"),
+    ],
+)
+def test_weights_that_are_elsewhere_are_pointed_out(source, prefix, hint):
+    model, source = Model(), source | {"optimizer": {"state": {0: {"step": np.ones(())}}}}
+    with pytest.raises(ValueError, match=re.escape(hint)):
+        layers.load_state_dict(model, source, prefix=prefix)
+    with pytest.warns(UserWarning, match=f"nothing was loaded.*{re.escape(hint)}") as caught:
+        missing, _ = layers.load_state_dict(model, source, prefix=prefix, strict=False)
+    assert caught[0].filename == __file__
+    assert set(missing) >= {prefix + name for name in SHAPES}
+
+
+@pytest.mark.parametrize("source", [{}, {"norm.num_batches_tracked": np.array(7)}, checkpoint()])
+def test_loading_nothing_warns(source):
+    with pytest.warns(UserWarning, match="nothing was loaded"):
+        layers.load_state_dict(Model(), source, ignore="^(?!.*tracked)", strict=False)
 
 
 def test_a_wrong_prefix_shows_the_checkpoints_keys():
