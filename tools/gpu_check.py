@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build" / "gpu-check"
 SITE = BUILD / "site"
 SIMULATOR = BUILD / "simulator" / "plain" / "_simulator"
-# Together these fit in one command of ten minutes.
-FIRST = ["build", "test", "bench", "sanitize"]
+DEFAULT_STAGES = ["build", "test", "bench", "sanitize", "racecheck"]
+NATIVE_ONLY = ["-p", "tools.native_only"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ def find_gpu():
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
         capabilities = subprocess.check_output(query, text=True).split()
-        return "cuda", {"sm_" + own.replace(".", "") for own in capabilities}
+        return "cuda", {"sm_" + capability.replace(".", "") for capability in capabilities}
     if shutil.which("rocm_agent_enumerator"):
         agents = subprocess.check_output(["rocm_agent_enumerator"], text=True).split()
         return "rocm", set(agents) - {"gfx000"}
@@ -75,7 +75,7 @@ def stages(backend, rehearse):
         sanitizer += ["--report-api-errors", "no", "--kernel-name", "kns=jaxdeform"]
         # Inside XLA's own pool, an access past one buffer lands in another and goes unseen.
         return pytest(
-            *(tool, seconds, "-k", "not xla", "--sample", *tests),
+            *(tool, seconds, *NATIVE_ONLY, "-m", "not slow", "--sample", *tests),
             before=[] if rehearse else sanitizer,
             workers="0",
             XLA_PYTHON_CLIENT_ALLOCATOR="platform",
@@ -91,7 +91,11 @@ def stages(backend, rehearse):
     fast_peers = ["--peers", "deformops|torch"]
     return {
         "build": list(build_steps(rehearse)),
-        "test": [pytest("kernels", 130, "-k", "not xla", *kernels)],
+        "test": [
+            pytest("kernels", 130, *NATIVE_ONLY, "-m", "not slow", *kernels),
+            # Sampling usually drops a slow test, and one of them is the test that fills a GPU.
+            pytest("large problems", 60, *NATIVE_ONLY, "-m", "slow", "--all", *kernels),
+        ],
         "bench": [bench(80, name, *fast_peers) for name in attention],
         "sanitize": [sanitize("memcheck", 100, *hostile)] if backend == "cuda" else [],
         "racecheck": [
@@ -148,7 +152,7 @@ def run(step, limit, environment, say):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help=f"by default {', '.join(FIRST)}")
+    parser.add_argument("stages", nargs="*", help=f"by default {', '.join(DEFAULT_STAGES)}")
     parser.add_argument("--budget", type=float, default=570, help="seconds for all of them")
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
     parser.add_argument("--log", type=Path, default=BUILD / "log.md", help="a file to append to")
@@ -175,7 +179,8 @@ def main():
             print(line, file=log)
 
     rows, deadline = [], time.monotonic() + arguments.budget * arguments.patience
-    for stage, step in ((own, step) for own in arguments.stages or FIRST for step in known[own]):
+    chosen = arguments.stages or DEFAULT_STAGES
+    for stage, step in ((name, step) for name in chosen for step in known[name]):
         start = time.monotonic()
         say(f"\n## {stage}: {step.name}{' (simulated)' * arguments.rehearse}\n")
         limit = min(step.seconds * arguments.patience, deadline - start)

@@ -58,7 +58,7 @@ def test_atomics():
     x, out = integers(0, 16), np.zeros((16, 4), np.float32)
     counts = launch(kernel("histogram"), out, x)
     bins = [np.flatnonzero(x == i) for i in range(16)]
-    assert_array_equal(out / 2, [[len(own), own.max(), own.sum(), 1] for own in bins])
+    assert_array_equal(out / 2, [[len(x), x.max(), x.sum(), 1] for x in bins])
     assert counts.atomic_sectors == out.nbytes / 32
 
 
