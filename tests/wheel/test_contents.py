@@ -1,6 +1,7 @@
 """What the files hold. `make wheel` itself has run auditwheel and abi3audit on them."""
 
 import collections
+import email
 import importlib.util
 import re
 import subprocess
@@ -27,6 +28,11 @@ def extract_modules(wheel, folder):
         return {Path(name).name.split(".")[0]: archive.extract(name, folder) for name in names}
 
 
+def metadata_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return email.message_from_string(archive.read(f"{NAME}.dist-info/METADATA").decode())
+
+
 @each_wheel
 def test_a_wheel_holds_the_package_and_fits_on_pypi(wheel, tmp_path):
     assert wheel.stat().st_size < 100e6
@@ -34,6 +40,25 @@ def test_a_wheel_holds_the_package_and_fits_on_pypi(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.startswith(f"{NAME}.dist-info")}
     assert {name for name in names if not name.endswith((".so", "/"))} == files_in("jaxdeform")
+
+
+@each_wheel
+@pytest.mark.parametrize(
+    ("component", "holder", "licence"),
+    [
+        ("nanobind", "Wenzel Jakob", "BSD-3-Clause"),
+        ("robin_map", "Thibaut Goetghebuer-Planchon", "MIT"),
+        ("xla", "The OpenXLA Authors", "Apache-2.0"),
+        ("cudart", "NVIDIA", "LicenseRef-NVIDIA-Proprietary"),
+    ],
+)
+def test_a_wheel_carries_the_notices_of_what_it_links(wheel, component, holder, licence):
+    metadata, path = metadata_of(wheel), f"licenses/{component}.txt"
+    assert licence in metadata["License-Expression"].split(" AND ")
+    assert {"LICENSE", "NOTICE", path} <= set(metadata.get_all("License-File"))
+    with zipfile.ZipFile(wheel) as archive:
+        assert holder in archive.read(f"{NAME}.dist-info/licenses/{path}").decode()
+        assert path in archive.read(f"{NAME}.dist-info/licenses/NOTICE").decode()
 
 
 @linux_only
