@@ -1,4 +1,4 @@
-"""Ops that other libraries ship as kernels of their own, each in a few lines over jaxdeform's.
+"""Ops that other libraries ship as separate kernels, each in a few lines over jaxdeform's.
 
 Each takes one example. Use `jax.vmap` for a batch, which costs no more native calls.
 """
@@ -11,6 +11,12 @@ import numpy as np
 
 import jaxdeform as jd
 from jaxdeform.layers import DeformAttention
+
+
+def _check_shape(name: str, x: jax.Array, axes: str, *sizes: int | None) -> None:
+    """Indexing and broadcasting would accept many a wrong layout. `None` stands for any size."""
+    if x.ndim != len(sizes) or any(n not in (None, m) for n, m in zip(sizes, x.shape, strict=True)):
+        raise ValueError(f"{name} must have shape {axes}, got {x.shape}")
 
 
 def roi_align(
@@ -28,6 +34,7 @@ def roi_align(
     Args:
       x: `[Y, X, C]`.
       boxes: `[R, 4]` as (x1, y1, x2, y2), which `spatial_scale` takes to `x`'s pixels.
+        torchvision's `[R, 5]` start with the image's index: select one image's and drop it.
       output_size: the bins of a box, as (rows, columns).
       spatial_scale: 1/16 for a map at stride 16.
       sampling_ratio: samples along each side of a bin. It cannot follow a box's size under `jit`.
@@ -40,17 +47,21 @@ def roi_align(
     """
     if sampling_ratio < 1:
         raise ValueError(f"roi_align: sampling_ratio must be at least 1, got {sampling_ratio}")
+    _check_shape("roi_align: x", x, "[Y, X, C]", None, None, None)
+    _check_shape("roi_align: boxes", boxes, "[R, 4], without the image's index", None, 4)
     corners = spatial_scale * boxes.reshape(-1, 2, 2)[..., ::-1] - 0.5
     start, end = (corners[:, i, None, None, None] for i in (0, 1))
     bins = np.moveaxis(np.indices(output_size), 0, -1)[:, :, None]
     steps = (np.indices((sampling_ratio,) * 2).reshape(2, -1).T + 0.5) / sampling_ratio
     fractions = (bins + steps) / output_size  # [rows, columns, samples, 2]
     if offsets is not None:
+        axes = "[R, rows, columns, 2]"
+        _check_shape("roi_align: offsets", offsets, axes, len(boxes), *output_size, 2)
         fractions = fractions + gamma * offsets[..., None, :]
     points = start + fractions * (end - start)
     # Up to a pixel outside, both libraries repeat the border. Beyond that they give zero.
-    is_near = ((points >= -1) & (points <= np.array(x.shape[:2]))).all(-1, keepdims=True)
-    return jnp.where(is_near, jd.sample(x, points, padding="border"), 0).mean(-2)
+    is_far = ((points < -1) | (points > np.array(x.shape[:2]))).any(-1, keepdims=True)
+    return jnp.where(is_far, 0, jd.sample(x, points, padding="border")).mean(-2)
 
 
 def sparse4d_aggregate(
@@ -62,18 +73,24 @@ def sparse4d_aggregate(
 
     Args:
       levels: one `[cameras, Y, X, C]` for each level.
-      points: `[cameras, anchors, P, 2]`, each anchor's key points as normalised (x, y).
+      points: `[cameras, anchors, P, 2]`, each anchor's key points as normalised (x, y). As in the
+        authors' CUDA kernel, one that is not strictly between 0 and 1 is dropped.
       weights: `[anchors, cameras, L, P, groups]`.
 
     Returns:
       `[anchors, C]`.
     """
+    anchors, cameras, _, count, groups = weights.shape
+    axes = "[cameras, anchors, P, 2]"
+    _check_shape("sparse4d_aggregate: points", points, axes, cameras, anchors, count, 2)
+    # Within half a pixel of the edge a point would still read the border, so move it far outside.
+    points = jnp.where((points <= 0) | (points >= 1), -1, points)
     pixels, shapes = jd.pyramid.flatten(levels)
-    value = pixels.reshape(*pixels.shape[:2], weights.shape[-1], -1)
+    value = pixels.reshape(*pixels.shape[:2], groups, -1)
     weights = jnp.einsum("aclpg->caglp", weights)
     locations = jnp.broadcast_to(points[:, :, None, None], (*weights.shape, 2))
     heads = jd.deform_attention(value, shapes, locations, weights)
-    return heads.sum(0).reshape(points.shape[1], -1)
+    return heads.sum(0).reshape(anchors, pixels.shape[-1])
 
 
 def attend_to_cameras(
@@ -98,11 +115,15 @@ def attend_to_cameras(
       anchors: `[cameras, Q, Z, 2]`, each query's heights as normalised (x, y) in each camera.
       visible: `[cameras, Q]`, whether any of those falls inside the image.
       spatial_shapes: `[L, 2]`.
-      capacity: the length of each list. If a camera sees more queries, the result is all NaN.
+      capacity: the length of each list. If a camera sees more queries, the result is all NaN,
+        and so are the gradients that flow from it.
 
     Returns:
       `[Q, features]`.
     """
+    sizes = len(memory), len(query)
+    _check_shape("attend_to_cameras: anchors", anchors, "[cameras, Q, Z, 2]", *sizes, None, 2)
+    _check_shape("attend_to_cameras: visible", visible, "[cameras, Q]", *sizes)
     order = jnp.argsort(~visible, axis=1)[:, :capacity]  # The visible ones come first.
     cameras = np.arange(len(order))[:, None]
     is_real = visible[cameras, order]
@@ -111,4 +132,5 @@ def attend_to_cameras(
     )
     total = jnp.zeros((len(query), read.shape[-1]), read.dtype).at[order].add(read)
     mean = total / jnp.maximum(visible.sum(0), 1)[:, None]
-    return jnp.where(visible.sum(1).max() <= capacity, mean, jnp.nan)
+    # Multiply by the NaN: selecting it would give zero gradients, and training would seem to go on.
+    return mean * jnp.where(visible.sum(1).max() <= capacity, 1.0, jnp.nan)

@@ -58,13 +58,54 @@ def test_deformable_roi_pooling_is_roi_align_on_each_moved_bin():
     assert_close(actual, np.stack(bins, 1).reshape(4, 3, 4, 3))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("boxes", (4, 5)),  # torchvision's layout, whose 20 numbers would also make five boxes.
+        ("boxes", (2, 2, 4)),
+        ("x", (4, 9, 13, 3)),  # As many images as boxes, which `sample` would pair up.
+        ("offsets", (4, 1, 4, 2)),
+        ("offsets", (4, 2, 3, 4)),  # mmcv's layout.
+    ],
+    ids=str,
+)
+def test_roi_align_refuses_other_layouts(name, shape):
+    arguments = {"x": IMAGE, "boxes": BOXES, name: np.ones(shape, np.float32)}
+    with pytest.raises(ValueError, match=f"roi_align: {name} must have shape"):
+        recipes.roi_align(output_size=(3, 4), **arguments)
+
+
+def test_a_nan_box_pools_nan():
+    boxes = BOXES.copy()
+    boxes[0, 2] = np.nan
+    pooled = recipes.roi_align(IMAGE, boxes, (3, 4), **POOLING)
+    assert np.isnan(pooled[0]).all() and np.isfinite(pooled[1:]).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_sparse4d_drops_points_on_and_past_the_edge(axis):
+    side = (22, 8)[axis]
+    points = np.full((1, 7, 1, 2), 0.5, np.float32)
+    points[0, :, 0, axis] = -0.03, -0.01, 0, 1, 1.01, 0.25 / side, np.nan
+    levels, weights = [np.ones((1, 8, 22, 1), np.float32)], np.ones((7, 1, 1, 1, 1), np.float32)
+    actual = recipes.sparse4d_aggregate(levels, points, weights)
+    np.testing.assert_allclose(actual[:, 0], [0, 0, 0, 0, 0, 0.75, np.nan], atol=1e-6)
+
+
+def test_sparse4d_refuses_points_that_would_broadcast():
+    levels, weights = [DRAW.normal(3, 4, 5, 2)], DRAW.normal(7, 3, 1, 5, 2)
+    with pytest.raises(ValueError, match="sparse4d_aggregate: points must have shape"):
+        recipes.sparse4d_aggregate(levels, DRAW.normal(1, 7, 5, 2), weights)
+
+
 def test_sparse4d_aggregation():
     def theirs(points, weights, *levels):
         maps = [x.permute(0, 3, 1, 2) for x in levels]
         read = [
             torch.nn.functional.grid_sample(x, 2 * points - 1, align_corners=False) for x in maps
         ]
-        grouped = torch.stack(read).unflatten(2, (2, 3))
+        is_kept = ((points > 0) & (points < 1)).all(-1)  # The rule of the authors' CUDA kernel.
+        grouped = (torch.stack(read) * is_kept[:, None]).unflatten(2, (2, 3))
         return torch.einsum("lcgdap,aclpg->agd", grouped, weights).flatten(1)
 
     points = DRAW.rng.uniform(-0.2, 1.2, (3, 7, 5, 2)).astype(np.float32)
@@ -84,16 +125,49 @@ def bev_attention(features, **options):
     return jd.layers.DeformAttention(features, rngs=nnx.Rngs(0), **options)
 
 
-@pytest.mark.parametrize("spare", [2, 0, -1])
-def test_rebatching_gives_the_masked_result_or_nan(spare):
-    attention = perturb(bev_attention(8, num_heads=2, num_levels=2))
-    anchors, visible = DRAW.rng.random((3, 20, 4, 2), np.float32), DRAW.rng.random((3, 20)) < 0.4
-    arguments = attention, DRAW.normal(20, 8), DRAW.normal(3, 30, 8), anchors, visible, SHAPES
-    actual = recipes.attend_to_cameras(*arguments, capacity=visible.sum(1).max() + spare)
-    if spare < 0:
-        assert np.isnan(actual).all()
-    else:
-        assert_close(actual, every_query_in_every_camera(*arguments))
+def bev_scene():
+    """The arguments of `attend_to_cameras`, and the least capacity that fits them."""
+    draw, attention = Draw(1, ()), perturb(bev_attention(8, num_heads=2, num_levels=2))
+    anchors, visible = draw.rng.random((3, 20, 4, 2), np.float32), draw.rng.random((3, 20)) < 0.4
+    query, memory = jnp.asarray(draw.normal(20, 8)), jnp.asarray(draw.normal(3, 30, 8))
+    return [attention, query, memory, anchors, visible, SHAPES], visible.sum(1).max()
+
+
+def result_and_gradients(function, arguments, **options):
+    """The gradients are of the result's sum, whose cotangent is finite even if it is not."""
+
+    def total(*inputs):
+        result = function(*inputs, *arguments[3:], **options)
+        return result.sum(), result
+
+    gradients, result = jax.grad(total, (0, 1, 2), has_aux=True)(*arguments[:3])
+    return result, *jax.tree.leaves(gradients)
+
+
+@pytest.mark.parametrize("spare", [2, 0])
+def test_rebatching_gives_the_masked_result_and_gradients(spare):
+    arguments, needed = bev_scene()
+    actual = result_and_gradients(recipes.attend_to_cameras, arguments, capacity=needed + spare)
+    expected = result_and_gradients(every_query_in_every_camera, arguments)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours, theirs)
+
+
+def test_too_little_capacity_gives_nan_in_both_passes():
+    arguments, needed = bev_scene()
+    result, *gradients = result_and_gradients(
+        recipes.attend_to_cameras, arguments, capacity=needed - 1
+    )
+    assert np.isnan(result).all()
+    assert all(np.isnan(gradient).any() for gradient in gradients)
+
+
+@pytest.mark.parametrize(("name", "position"), [("anchors", 3), ("visible", 4)])
+def test_rebatching_refuses_too_few_queries(name, position):
+    arguments, needed = bev_scene()
+    arguments[position] = jnp.asarray(arguments[position][:, :1])
+    with pytest.raises(ValueError, match=f"attend_to_cameras: {name} must have shape"):
+        recipes.attend_to_cameras(*arguments, capacity=needed)
 
 
 def test_rebatching_saves_memory_at_the_size_of_bevformer():
@@ -107,7 +181,7 @@ def test_rebatching_saves_memory_at_the_size_of_bevformer():
     ]
 
     def mebibytes(function, **options):
-        step = jax.grad(lambda *own: (function(*own, shapes, **options) ** 2).sum(), (0, 1, 2))
+        step = jax.grad(lambda *xs: (function(*xs, shapes, **options) ** 2).sum(), (0, 1, 2))
         return jax.jit(step).lower(*arguments).compile().memory_analysis().temp_size_in_bytes >> 20
 
     masked = mebibytes(every_query_in_every_camera)
