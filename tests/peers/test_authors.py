@@ -51,10 +51,10 @@ class Aggregation(nn.Module):
         xy = pixels[:, :, None, None] + self.scale * (torch.tensor(self.taps) + offsets)
         groups = [
             sum(
-                weights[..., g, k, None] * read(own, xy[..., g, k, :])
+                weights[..., g, k, None] * read(group, xy[..., g, k, :])
                 for k in range(len(self.taps))
             )
-            for g, own in enumerate(value.chunk(GROUPS, -1))
+            for g, group in enumerate(value.chunk(GROUPS, -1))
         ]
         return torch.cat(groups, -1)
 
@@ -87,8 +87,9 @@ class DCNv3(Aggregation):
 
 
 class DCNv4(Aggregation):
-    def __init__(self, rows, **options):
+    def __init__(self, rows, use_output_bias=True, **options):
         super().__init__(**options)
+        self.output_proj = nn.Linear(FEATURES, FEATURES, bias=use_output_bias)
         self.offset_mask = nn.Linear(FEATURES, rows)
         self.value_proj = nn.Linear(FEATURES, FEATURES)
 
@@ -116,7 +117,9 @@ def test_dcnv3(options):
     assert_ports(ours, DCNv3(**options))
 
 
-@pytest.mark.parametrize(("rows", "options"), [(56, {}), (54, {}), (48, EXTRAS)])
+@pytest.mark.parametrize(
+    ("rows", "options"), [(56, {"use_output_bias": False}), (54, {}), (48, EXTRAS)]
+)
 def test_dcnv4_with_and_without_padding_rows(rows, options):
     ours = layers.DCNv4(FEATURES, groups=GROUPS, rngs=nnx.Rngs(0), **options)
     assert_ports(ours, DCNv4(rows, **options))

@@ -1,5 +1,8 @@
 """PyTorch's modules, ported by their state dicts."""
 
+import argparse
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +10,20 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
+import transformers
 from flax import nnx
 from transformers.models.d_fine import modeling_d_fine as d_fine
 from transformers.models.deformable_detr import modeling_deformable_detr as detr
+from transformers.models.deimv2 import modeling_deimv2 as deimv2
+from transformers.models.grounding_dino import modeling_grounding_dino as grounding_dino
+from transformers.models.lw_detr import modeling_lw_detr as lw_detr
 from transformers.models.mask2former import modeling_mask2former as mask2former
-from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr
+from transformers.models.omdet_turbo import modeling_omdet_turbo as omdet_turbo
+from transformers.models.rf_detr import modeling_rf_detr as rf_detr
+from transformers.models.rt_detr import modeling_rt_detr as rt_detr
+from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr_v2
 
+from examples import recipes
 from examples.encoder import Encoder
 from jaxdeform import layers, pyramid
 from tests.cases import Draw
@@ -64,13 +75,13 @@ def test_one_compiled_encoder_step_matches_on_two_level_tables():
         theirs.zero_grad()
         expected.backward(tensor(cotangent))
         expected_gradients = nnx.clone(ours)
-        by_name = {name: own.grad for name, own in theirs.named_parameters()}
+        by_name = {name: x.grad for name, x in theirs.named_parameters()}
         layers.load_state_dict(expected_gradients, by_name)
 
         keys = x.shape[1]
         arrays = [
-            jnp.pad(own, [(0, 0), (0, KEYS - keys), (0, 0)][: own.ndim])
-            for own in (x, cotangent, positions, mask)
+            jnp.pad(array, [(0, 0), (0, KEYS - keys), (0, 0)][: array.ndim])
+            for array in (x, cotangent, positions, mask)
         ]
         arguments = (state, *arrays, jnp.array(shapes), pyramid.valid_ratios(masks))
         compiled = compiled or jax.jit(step).lower(*arguments).compile()
@@ -80,14 +91,14 @@ def test_one_compiled_encoder_step_matches_on_two_level_tables():
         assert_close(result[:, :keys], expected.detach().numpy(), 1e-4)
         assert_close(x_gradient[:, :keys], x_tensor.grad.numpy(), 1e-4)
         jax.tree.map(
-            lambda *own: assert_close(*own, 1e-4), gradients, nnx.state(expected_gradients)
+            lambda *pair: assert_close(*pair, 1e-4), gradients, nnx.state(expected_gradients)
         )
 
 
 def assert_same_on_boxes(ours, theirs):
     layers.load_state_dict(ours, theirs.state_dict())
-    shapes, draw = ((6, 9), (3, 5), (2, 3)), Draw(0, (2,))
-    query, memory = draw.normal(11, FEATURES), draw.normal(75, FEATURES)
+    shapes, draw = ((6, 9), (3, 5), (2, 3), (1, 2))[: ours.num_levels], Draw(0, (2,))
+    query, memory = draw.normal(11, FEATURES), draw.normal(np.prod(shapes, 1).sum(), FEATURES)
     boxes = draw.rng.random((2, 11, 1, 4), np.float32)
     expected, _ = theirs(
         tensor(query),
@@ -101,17 +112,16 @@ def assert_same_on_boxes(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    ("method", "scale"), [("bilinear", 0.5), ("bilinear", 1.3), ("discrete", 2.0)]
+    ("method", "scale"), [("default", 0.5), ("default", 1.3), ("discrete", 2.0)]
 )
 def test_rt_detr_v2_attention(method, scale):
-    name = {"bilinear": "default"}.get(method, method)
-    config = rt_detr.RTDetrV2Config(
-        d_model=FEATURES, decoder_method=name, decoder_offset_scale=scale
+    config = rt_detr_v2.RTDetrV2Config(
+        d_model=FEATURES, decoder_method=method, decoder_offset_scale=scale
     )
     ours = layers.DeformAttention(
         FEATURES, num_levels=3, method=method, offset_scale=scale, rngs=nnx.Rngs(0)
     )
-    assert_same_on_boxes(ours, perturbed(rt_detr.RTDetrV2MultiscaleDeformableAttention(config)))
+    assert_same_on_boxes(ours, perturbed(rt_detr_v2.RTDetrV2MultiscaleDeformableAttention(config)))
 
 
 def test_d_fine_attention():
@@ -122,6 +132,45 @@ def test_d_fine_attention():
     # Every parameter of this one has the right shape.
     with pytest.raises(ValueError, match=r"num_points_scale.*num_points=\(4, 4, 4\)"):
         layers.load_state_dict(layers.DeformAttention(FEATURES, **bare), theirs.state_dict())
+
+
+def test_deimv2_attention():
+    config = transformers.Deimv2Config(d_model=FEATURES, decoder_n_points=[3, 6, 3])
+    ours = layers.DeformAttention(
+        FEATURES,
+        num_levels=3,
+        num_points=config.decoder_n_points,
+        method=config.decoder_method,
+        offset_scale=config.decoder_offset_scale,
+        use_value_proj=False,
+        use_output_proj=False,
+        rngs=nnx.Rngs(0),
+    )
+    assert_same_on_boxes(ours, perturbed(deimv2.Deimv2MultiscaleDeformableAttention(config)))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "settings", "options"),
+    [
+        (grounding_dino, "GroundingDino", {}, {}),
+        (rf_detr, "RfDetr", {}, {"num_heads": 16, "num_levels": 1}),
+        (
+            lw_detr,
+            "LwDetr",
+            {"projector_scale_factors": [2.0, 0.5]},
+            {"num_heads": 16, "num_levels": 2},
+        ),
+        (rt_detr, "RTDetr", {}, {"num_levels": 3}),
+        (omdet_turbo, "OmDetTurbo", {}, {"num_levels": 3}),
+    ],
+    ids=["Grounding DINO", "RF-DETR", "LW-DETR", "RT-DETR", "OmDet-Turbo"],
+)
+def test_the_attention_of_deformable_detrs_descendants(module, name, settings, options):
+    config = getattr(transformers, f"{name}Config")(d_model=FEATURES, **settings)
+    kind = getattr(module, f"{name}MultiscaleDeformableAttention")
+    theirs = kind(config, num_heads=options.get("num_heads", 8), n_points=4)
+    ours = layers.DeformAttention(FEATURES, **options, rngs=nnx.Rngs(0))
+    assert_same_on_boxes(ours, perturbed(theirs))
 
 
 def test_mask2former_attention_whose_mask_is_true_on_padding():
@@ -184,3 +233,32 @@ def test_a_modulated_pack_in_bfloat16(through_file, tmp_path):
     offset, logits = theirs.double().conv_offset(tensor(x)).split([36, 18], 1)
     expected = theirs(tensor(x), offset, logits.sigmoid()).detach().numpy()
     assert_close(ours(x.transpose(0, 2, 3, 1)), expected.transpose(0, 2, 3, 1))
+
+
+def test_mask_rcnns_pooler_is_the_recipe_on_shifted_boxes():
+    x, scale = Draw(0, ()).normal(3, 10, 14), 1 / 8
+    # The second box is smaller than a pixel of the map, and the third leaves the image.
+    boxes = np.float32([[11, 7, 83, 58], [30, 41, 33, 46], [70, 50, 130, 95]])
+    pooler = torchvision.ops.MultiScaleRoIAlign(["0"], output_size=(3, 2), sampling_ratio=2)
+    expected = pooler({"0": tensor(x[None])}, [tensor(boxes)], [(80, 112)])
+    starts, ends = np.split(boxes, 2, axis=1)
+    shifted = np.hstack([starts, np.maximum(ends, starts + 1 / scale)]) + 0.5 / scale
+    actual = recipes.roi_align(x.transpose(1, 2, 0), shifted, (3, 2), spatial_scale=scale)
+    assert_close(actual, expected.detach().numpy().transpose(0, 2, 3, 1))
+
+
+def test_a_training_checkpoint_as_dino_saves_it(tmp_path):
+    theirs, ours = torch.nn.Linear(3, 2), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = torch.optim.AdamW(theirs.parameters())
+    theirs(torch.ones(3)).sum().backward()
+    optimizer.step()
+    saved = {"model": theirs.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 11}
+    torch.save(saved | {"args": argparse.Namespace(lr=1e-4)}, path := tmp_path / "checkpoint.pth")
+    with pytest.raises(pickle.UnpicklingError, match="weights_only"):
+        torch.load(path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        checkpoint = torch.load(path)
+    with pytest.raises(ValueError, match=r"pass state_dict\['model'\]\."):
+        layers.load_state_dict(ours, checkpoint)
+    layers.load_state_dict(ours, checkpoint["model"])
+    assert_goes_back(ours, theirs)
