@@ -17,6 +17,9 @@ jobs:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
+    env:
+      # The links and pictures in the package's description point here.
+      JAXDEFORM_SOURCE_URL: ${{ github.server_url }}/${{ github.repository }}/blob/${{ github.sha }}
     steps:
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v3

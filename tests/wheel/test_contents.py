@@ -61,6 +61,14 @@ def test_a_wheel_carries_the_notices_of_what_it_links(wheel, component, holder, 
         assert path in archive.read(f"{NAME}.dist-info/licenses/NOTICE").decode()
 
 
+@each_wheel
+def test_the_description_is_the_readme_without_relative_links(wheel):
+    metadata = metadata_of(wheel)
+    assert metadata["Description-Content-Type"] == "text/markdown"
+    assert metadata.get_payload().startswith("# jaxdeform\n")
+    assert not re.findall(r"\]\((?!https://)[^)]*\.\w+[^)]*\)", metadata.get_payload())
+
+
 @linux_only
 @each_wheel
 def test_a_module_keeps_to_itself(wheel, tmp_path):
@@ -93,4 +101,5 @@ def test_the_sdist_holds_the_sources_and_nothing_built():
     with tarfile.open(SDIST) as archive:
         names = {name.removeprefix(f"{NAME}/") for name in archive.getnames()}
     assert names >= {"CMakeLists.txt", "pyproject.toml", *files_in("cpp", "jaxdeform", "kernels")}
+    assert names >= {"NOTICE", "README.md", "tools/description.py", *files_in("licenses")}
     assert not [name for name in names if name.startswith(("build/", "dist/", ".venv"))]
