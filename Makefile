@@ -1,4 +1,13 @@
-# Every target sets up what it needs, in $(VENV) and build/. See docs/development.md.
+# make demo       Trains a small model on a photograph.
+# make test       Runs a sample of the tests.
+# make docs       Builds the manual into build/docs.
+# make bench      Times the kernels against their peers.
+# make gpu-check  Builds, tests and times the kernels on this machine's GPU.
+# make wheel      Builds the wheels and the sdist into dist/.
+#
+# The other targets are for CI and maintenance, and docs/development.md describes them.
+# Every target sets up what it needs, in $(VENV) and build/.
+
 PYTHON ?= python3
 VENV ?= .venv
 # A requirement, such as jax==0.10.2, for a new $(VENV). By default, the `flax` extra's.
@@ -42,6 +51,21 @@ demo: $(VENV)/.jaxdeform $(VENV)/.group-examples
 test: $(VENV)/.jaxdeform $(VENV)/.group-test
 	$(PYTEST) $(ARGS)
 
+docs: $(VENV)/.jaxdeform $(VENV)/.group-docs
+	$(BIN)/python -m sphinx -q --fail-on-warning --fresh-env -c docs -d build/doctrees . build/docs
+
+bench: $(VENV)/.jaxdeform $(VENV)/.group-examples
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Uses $(PYTHON) as it is, and installs nothing.
+gpu-check:
+	PATH="$(OUTER_PATH)" $(PYTHON) tools/gpu_check.py $(ARGS)
+
+wheel:
+	tools/wheel.sh
+
+# --- For CI and maintenance ---
+
 # For a JAX so new that Flax may not import under it.
 test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
 	$(PYTEST) tests/ops tests/test_sequences.py tests/test_transformations.py tests/test_sharding.py $(ARGS)
@@ -51,9 +75,6 @@ test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/
 
 test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers
 	$(BIN)/python tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
-
-docs: $(VENV)/.jaxdeform $(VENV)/.group-docs
-	$(BIN)/python -m sphinx -q --fail-on-warning --fresh-env -c docs -d build/doctrees . build/docs
 
 test-gpu-sim: $(VENV)/.group-test $(TESTING)/build.ninja
 	cmake --build $(TESTING) --target simulator_plain simulator_sanitized
@@ -89,9 +110,6 @@ lint: $(VENV)/.group-lint $(VENV)/.group-test
 lint-workflows: build/actionlint/bin/actionlint
 	PATH="$(abspath $(<D)):$$PATH" actionlint
 	$(<D)/shellcheck tools/*.sh
-
-wheel:
-	tools/wheel.sh
 
 # That Python only drives the tests, which make environments of their own. It has no JAX.
 test-wheel: wheel
@@ -136,16 +154,11 @@ compile-for-h100: build-cuda $(VENV)/.group-test
 	JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/gpu_compile \
 	  --module $(CUDA_BUILD)/_cuda $(ARGS)
 
-# Uses $(PYTHON) as it is, and installs nothing.
-gpu-check:
-	PATH="$(OUTER_PATH)" $(PYTHON) tools/gpu_check.py $(ARGS)
-
-bench: $(VENV)/.jaxdeform $(VENV)/.group-examples
-	$(BIN)/python -m benchmarks $(ARGS)
-
 # It compiles against the installed torch.
 bench-peers: $(VENV)/.group-bench
 	$(BIN)/python -m pip install -q --no-build-isolation torch-ms-deform-attn==0.1.1
+
+# --- Environments and build folders ---
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
