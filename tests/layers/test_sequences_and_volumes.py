@@ -16,7 +16,7 @@ from tests.layers.examples import perturb
 
 def run(layer, *arrays, **options):
     with jax.default_matmul_precision("highest"):
-        lowered = jax.jit(lambda *own: layer(*own, **options)).lower(*arrays)
+        lowered = jax.jit(lambda *arguments: layer(*arguments, **options)).lower(*arrays)
     assert native_calls(lowered.as_text())
     return lowered.compile()(*arrays)
 
@@ -36,13 +36,13 @@ def test_deform_attention(shapes, boxes):
     references = np.random.default_rng(0).random((7, 2, rank * (1 + boxes)), np.float32)
 
     level = np.repeat([0, 1], points)
-    own, counts = np.float64(references[:, None, level]), np.array(points)[level, None]
-    unit = own[..., rank:] / (2 * counts) if boxes else 1 / np.array(shapes)[level, ::-1]
+    per_sample, counts = np.float64(references[:, None, level]), np.array(points)[level, None]
+    unit = per_sample[..., rank:] / (2 * counts) if boxes else 1 / np.array(shapes)[level, ::-1]
     offsets = linear(layer.sampling_offsets, query).reshape(7, 2, 5, rank)
     weights = np.exp(linear(layer.attention_weights, query).reshape(7, 2, 5))
     heads, _ = oracle.attention(
         linear(layer.value_proj, memory).reshape(-1, 2, 4),
-        own[..., :rank] + offsets * unit,
+        per_sample[..., :rank] + offsets * unit,
         weights / weights.sum(-1, keepdims=True),
         shapes=shapes, starts=(0, areas[0]), points=points, rule="bilinear",
     )  # fmt: skip

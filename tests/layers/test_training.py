@@ -26,17 +26,17 @@ def loss_and_gradients(call, module, x):
     """And the compiled program's text."""
     graph, state = nnx.split(module)
 
-    def loss(own, x):
-        return jnp.mean((call(nnx.merge(graph, own), x).astype(np.float32) - 1) ** 2)
+    def loss(state, x):
+        return jnp.mean((call(nnx.merge(graph, state), x).astype(np.float32) - 1) ** 2)
 
     compiled = jax.jit(jax.value_and_grad(loss)).lower(state, x).compile()
     return jax.tree.leaves(jax.device_get(compiled(state, x))), compiled.as_text()
 
 
 def assert_all_close(actual, expected, tolerance=1e-4):
-    for own, theirs in zip(actual, expected, strict=True):
+    for ours, theirs in zip(actual, expected, strict=True):
         assert np.abs(theirs).max() > 0
-        assert_close(np.asarray(own), np.asarray(theirs), tolerance)
+        assert_close(np.asarray(ours), np.asarray(theirs), tolerance)
 
 
 @pytest.mark.matrix
@@ -63,7 +63,7 @@ def test_a_scanned_and_rematerialised_stack_trains_in_bfloat16(example):
     @nnx.jit
     def step(stack, optimizer, x):
         loss, gradients = nnx.value_and_grad(
-            lambda own: jnp.mean((run(x, own).astype(np.float32) - 2 * abs(x)) ** 2)
+            lambda model: jnp.mean((run(x, model).astype(np.float32) - 2 * abs(x)) ** 2)
         )(stack)
         optimizer.update(stack, gradients)
         return loss

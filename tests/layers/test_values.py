@@ -52,10 +52,12 @@ def test_deform_attention(axes, method):
     options = {"num_heads": 2, "num_levels": 2, "num_points": (3, 2), "method": method}
     layer = build(layers.DeformAttention, 8, **options)
     references = np.random.default_rng(0).random((7, 2, axes), np.float32)
-    own = references[:, None, [0, 0, 0, 1, 1]]
+    per_sample = references[:, None, [0, 0, 0, 1, 1]]
     sides, counts = np.repeat([[6, 4], [3, 2]], (3, 2), 0), np.array([[3], [3], [3], [2], [2]])
-    unit = 1 / sides if axes == 2 else own[..., 2:] / (2 * counts)
-    locations = own[..., :2] + linear(layer.sampling_offsets, QUERY).reshape(7, 2, 5, 2) * unit
+    unit = 1 / sides if axes == 2 else per_sample[..., 2:] / (2 * counts)
+    locations = (
+        per_sample[..., :2] + linear(layer.sampling_offsets, QUERY).reshape(7, 2, 5, 2) * unit
+    )
     actual = layer(QUERY, MEMORY, references, SHAPES, **MASKS)
     assert_close(actual, attend(layer, locations, (3, 2), method))
 
@@ -80,7 +82,7 @@ def test_deform_attention_starts_as_deformable_detr_does():
 def test_a_masked_query_cannot_spoil_the_gradients(axes):
     layer = build(layers.DeformAttention, 8, num_heads=2, num_levels=2)
     query, points = (np.where(QUERY_MASK[:, None], x, np.nan) for x in (QUERY, QUERY[:, :axes]))
-    loss = nnx.grad(lambda own: own(query, MEMORY, points[:, None], SHAPES, **MASKS).sum())
+    loss = nnx.grad(lambda layer: layer(query, MEMORY, points[:, None], SHAPES, **MASKS).sum())
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(loss(layer)))
 
 
@@ -149,7 +151,9 @@ def test_quadtree_attention():
 
     sources = (layer.query_proj, IMAGE), (layer.key_proj, memory), (layer.value_proj, memory)
     weights = softmax(layer.level_logits[...])
-    heads = jd.quadtree_attention(*(pooled(*own) for own in sources), 2, level_weights=weights)
+    heads = jd.quadtree_attention(
+        *(pooled(*source) for source in sources), 2, level_weights=weights
+    )
     assert_close(layer(IMAGE, memory), linear(layer.output_proj, heads.reshape(IMAGE.shape)))
 
 
