@@ -10,6 +10,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jaxdeform import compat, pyramid
 from jaxdeform._core.backends import export_checks
 from jaxdeform._core.settings import use_implementation
+from jaxdeform._onnx import hook as _onnx_hook
 from jaxdeform._ops.deform_aggregate import deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention
 from jaxdeform._ops.deform_conv import deform_conv
@@ -18,6 +19,8 @@ from jaxdeform._ops.prelu import prelu
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
 from jaxdeform._ops.quadtree_attention import quadtree_attention
 from jaxdeform._ops.sample import sample
+
+_onnx_hook.install()
 
 __version__ = "0.1.0"
 

@@ -1,18 +1,14 @@
-"""The `jit` that the package's own functions go under, which also notices jax2onnx."""
+"""The `jit` that the package's functions go under, and what a trace may contain."""
 
 import functools
-import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-# Whether what is being traced is to be converted. It is a part of the key of every `jit`.
-for_onnx = jax.make_user_context(default_value=False)
-
-_JAX_WHERE = jnp.where
+# A converter to another format sets this while it traces. The plain forms then avoid loops and
+# out-of-bounds gathers, which such formats may lack. It is part of the cache key of every `jit`.
+portable = jax.make_user_context(default_value=False)
 
 
 @functools.cache
@@ -23,20 +19,9 @@ def jit(f: Callable[..., Any], name: str, statics: int = 0) -> Callable[..., Any
         return f(*arguments)
 
     named.__name__ = named.__qualname__ = name
-    jitted = jax.jit(named, static_argnums=range(statics))
-
-    def run(*arguments: Any) -> Any:
-        if "jax2onnx" not in sys.modules:
-            return jitted(*arguments)
-        importlib.import_module("jaxdeform._onnx.plugin")  # jax2onnx discovers no plugins.
-        # While it traces, it replaces the functions of `jax.numpy` with primitives that XLA cannot
-        # compile, so such a trace must be kept apart.
-        with for_onnx(for_onnx.value or jnp.where is not _JAX_WHERE):
-            return jitted(*arguments)
-
-    return run
+    return jax.jit(named, static_argnums=range(statics))
 
 
 def may_loop(*sizes: object) -> bool:
-    """Whether a plain form can go in steps, to bound its memory. jax2onnx mistypes a `scan`."""
-    return all(isinstance(size, int) for size in sizes) and not for_onnx.value
+    """Whether a plain form can go in steps over these sizes, to bound its memory."""
+    return all(isinstance(size, int) for size in sizes) and not portable.value

@@ -1,5 +1,6 @@
-"""Teaches jax2onnx our primitives. It is imported once an op meets a process that has jax2onnx."""
+"""Teaches jax2onnx our primitives. `hook` imports it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +18,23 @@ from jaxdeform._onnx import forms
 def _convert_as(f: Callable[..., list[jax.Array]], ctx: Any, eqn: Any) -> None:
     """Converts `f` of the equation's operands in its place."""
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
-    with tracing.for_onnx(True):
+    with tracing.portable(True):
         jaxpr = jax.make_jaxpr(f)(*types)
     JitPlugin().lower(ctx, eqn.replace(params={"jaxpr": jaxpr}))
 
 
 @register_primitive(jaxpr_primitive=op_p.name)
 class OpPlugin(PrimitiveLeafPlugin):
+    @classmethod
+    def plugin_binding(cls) -> contextlib.AbstractContextManager[Any]:
+        """jax2onnx enters this context whenever it traces.
+
+        It mistypes a `scan` and ignores a gather's fill mode, so the plain forms must avoid both.
+        The context also keeps its traces apart from the others in `jit`'s cache. They hold its
+        replacements for the functions of `jax.numpy`, which XLA cannot compile.
+        """
+        return tracing.portable(True)
+
     def lower(self, ctx: Any, eqn: Any) -> None:
         params = {name: value for name, value in eqn.params.items() if name != "settings"}
         if passes.direction(params["wanted"], params["moving"]) == "forward":

@@ -26,7 +26,7 @@ def take_rows(data: jax.Array, row: jax.Array, inside: bool = False) -> jax.Arra
         by_head = jax.vmap(take_rows, (-3, -3), -4)(data[..., None, :], row[..., None, :])
         return by_head.squeeze(-3)
     # ONNX's gathers have no fill mode. XLA's backward pass is much the faster with one.
-    if not inside and tracing.for_onnx.value:
+    if not inside and tracing.portable.value:
         is_inside = (row >= 0) & (row < rows)
         taken = take_rows(data, jnp.where(is_inside, row, 0), inside=True)
         return jnp.where(is_inside[..., None], taken, 0)
