@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core.checks import Checks, is_static
 from jaxdeform._core.op import Shape, wide_dtype
 from jaxdeform._sampling.calls import merge_axes
-from jaxdeform._sampling.geometry import IMAGE_AXES, with_rank
+from jaxdeform._sampling.geometry import IMAGE_AXES, divide, with_rank
 from jaxdeform._sampling.level_table import Shapes, Starts, is_traced, read_shapes, read_table
 
 __all__ = ["flatten", "reference_points", "sampling_locations", "unflatten", "valid_ratios"]
@@ -62,7 +62,9 @@ def flatten(
     arrays = _read_levels(check, "levels", levels, spatial_axes, feature_axes)
     end = arrays[0].ndim - feature_axes
     first = end - spatial_axes
-    flat = jnp.concatenate([merge_axes(x, first, end) for x in arrays], first)
+    dtype = jnp.result_type(*arrays)
+    # jax2onnx's `jnp.concatenate` gives the first level's length as the sum of symbolic ones.
+    flat = jax.lax.concatenate([merge_axes(x, first, end).astype(dtype) for x in arrays], first)
     return flat, tuple(x.shape[first:end] for x in arrays)
 
 
@@ -123,7 +125,7 @@ def reference_points(
     level_start_index: Starts = None,
     num_keys: int | None = None,
 ) -> jax.Array:
-    """An encoder's reference points: each key's own centre, as seen on every level.
+    """An encoder's reference points: each key's centre, as seen on every level.
 
         reference[s, l] = centre of s / valid_ratios[level of s] * valid_ratios[l]
 
@@ -157,14 +159,15 @@ def reference_points(
 
     # Each key as if it were on each level, [S, L], of which at most one is right.
     sides, start = jnp.asarray(table[:, :-1])[:, ::-1], table[None, :, -1]
-    rest, pixel = jnp.arange(sizes["S"], dtype=np.int32)[:, None] - start, []
+    key = jax.lax.iota(np.int32, sizes["S"])[:, None]  # jax2onnx's `arange` takes no symbols.
+    rest, pixel = jnp.maximum(key - start, 0), []
     for side in sides.T:
-        rest, along = jnp.divmod(rest, side[None])
+        rest, along = divide(rest, side[None])
         pixel.append(along)
-    is_own = rest == 0
+    on_level = (key >= start) & (rest == 0)
     centers = (jnp.stack(pixel, -1).astype(dtype) + 0.5) / sides[None].astype(dtype)
-    centers, is_own = (with_rank(x, scales.ndim) for x in (centers, is_own[..., None]))
-    centers = jnp.where(is_own, centers / divisors, 0).sum(-2, keepdims=True)
+    centers, on_level = (with_rank(x, scales.ndim) for x in (centers, on_level[..., None]))
+    centers = jnp.where(on_level, centers / divisors, 0).sum(-2, keepdims=True)
     return jnp.where(sound, centers * scales, jnp.nan)
 
 
