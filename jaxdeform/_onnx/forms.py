@@ -1,6 +1,7 @@
 """The ops as ONNX's `GridSample` and `DeformConv`, wherever those mean the same."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,8 +17,11 @@ from jaxdeform._ops.deform_aggregate import DeformAggregate
 from jaxdeform._ops.deform_attention import DeformAttention
 from jaxdeform._ops.deform_conv import DeformConv
 from jaxdeform._ops.sample import Sample
-from jaxdeform._sampling.geometry import FAR
+from jaxdeform._sampling.geometry import FAR, INTERPOLANTS
 from jaxdeform._sampling.windows import Window
+
+# Normalising a float32 coordinate moves it by up to side / 2^23 pixels: an eighth at this length.
+_LONGEST_SIDE = 2**20
 
 # One ONNX operator, with a result in its first operand's dtype. It is only ever converted.
 node_p = Primitive("jaxdeform_onnx_node")
@@ -28,7 +32,7 @@ def _node(operator: str, shape: Shape, *inputs: jax.Array, **attributes: Attribu
     return node_p.bind(*inputs, operator=operator, shape=shape, attributes=(*attributes.items(),))
 
 
-def forward(op: Op, *operands: jax.Array) -> jax.Array:
+def forward(op: Op, opset: int, *operands: jax.Array) -> jax.Array:
     data, shape, result = operands[0], op.result_shape(*operands), None
     if not passes.is_empty(operands) and 0 not in shape:
         wide, rank = wide_dtype(data.dtype), op.batch_rank(data)
@@ -38,16 +42,22 @@ def forward(op: Op, *operands: jax.Array) -> jax.Array:
             )
             for role, x in op.buffers(*operands).items()
         }
-        result = _by_operators(op, buffers)
+        result = _by_operators(op, buffers, opset)
     if result is None:
         return passes.plain_forward(op, *operands)
     return result.reshape(shape).astype(data.dtype)
 
 
 @functools.singledispatch
-def _by_operators(op: Op, buffers: Buffers) -> jax.Array | None:
-    """From wide buffers with one batch axis. `None` if no operator fits."""
+def _by_operators(op: Op, buffers: Buffers, opset: int) -> jax.Array | None:
+    """From wide buffers with one batch axis. `None` if no operator of the opset fits."""
     return None
+
+
+def _has_grid_sample(buffers: Buffers, opset: int) -> bool:
+    """It dates from opset 16, and takes volumes from 20. So does onnxruntime's float64 kernel."""
+    is_volume = buffers["coordinates"].shape[-1] == 3
+    return opset >= (20 if is_volume or buffers["data"].dtype == jnp.float64 else 16)
 
 
 def _tame(coordinates: jax.Array, weights: jax.Array, limit: float) -> tuple[jax.Array, jax.Array]:
@@ -60,15 +70,16 @@ def _tame(coordinates: jax.Array, weights: jax.Array, limit: float) -> tuple[jax
 
 
 def _sum_of_samples(
-    rows: jax.Array, image: Shape, grid: jax.Array, weights: jax.Array, padding: str = "zeros"
+    rows: jax.Array, image: Shape, grid: jax.Array, weights: jax.Array, **attributes: Attribute
 ) -> jax.Array:
     """Samples `rows [B, S, H, D]` at `grid [B, Q, H, N, n]`, which is (x, y, z) from -1 to 1.
 
-    Returns `[B, Q, H, D]`.
+    Returns `[B, Q, H, D]`. The defaults are linear interpolation and zero padding. Never name the
+    former: opset 20 renamed "bilinear" to "linear", which TensorRT's importer reads as "nearest".
     """
     batch, queries, heads, samples, rank = grid.shape
     channels = rows.shape[-1]
-    grid, weights = _tame(grid, weights, 3)  # Clear of even a single pixel.
+    grid, weights = _tame(grid, weights, 5)  # Over two pixels outside even a side of 1.
     if rank == 1:  # onnxruntime takes only images and volumes.
         image, rank, grid = (1, *image), 2, jnp.concatenate([grid, jnp.zeros_like(grid)], -1)
     points = (queries, samples, 1)[:rank]
@@ -77,9 +88,7 @@ def _sum_of_samples(
         (batch * heads, channels, *points),
         rows.transpose(0, 2, 3, 1).reshape(batch * heads, channels, *image),
         grid.swapaxes(1, 2).reshape(batch * heads, *points, rank),
-        mode="linear",
-        padding_mode=padding,
-        align_corners=0,
+        **attributes,
     ).reshape(batch, heads, channels, queries, samples)
     return (sampled * weights.swapaxes(1, 2)[:, :, None]).sum(-1).transpose(0, 3, 1, 2)
 
@@ -92,8 +101,8 @@ def _as_grid(positions: Sequence[jax.Array], image: Shape) -> jax.Array:
 
 
 @_by_operators.register
-def _attention(op: DeformAttention, buffers: Buffers) -> jax.Array | None:
-    if op.discrete or op.levels is None:
+def _attention(op: DeformAttention, buffers: Buffers, opset: int) -> jax.Array | None:
+    if op.discrete or op.levels is None or not _has_grid_sample(buffers, opset):
         return None
     terms, first = [], 0
     for *image, start, points in filter(lambda level: level[-1], op.levels):
@@ -108,21 +117,50 @@ def _attention(op: DeformAttention, buffers: Buffers) -> jax.Array | None:
 
 
 @_by_operators.register
-def _aggregate(op: DeformAggregate, buffers: Buffers) -> jax.Array:
+def _aggregate(op: DeformAggregate, buffers: Buffers, opset: int) -> jax.Array | None:
+    if not _has_grid_sample(buffers, opset):
+        return None
     queries = jnp.arange(op.window.queries, dtype=jnp.int32)
     by_axis = zip(*op.window.locate(buffers["coordinates"], queries), strict=True)
     grid = _as_grid([x + origin.astype(x.dtype) for x, origin in by_axis], op.window.image)
     return _sum_of_samples(buffers["data"], op.window.image, grid, buffers["weights"])
 
 
+def _cubic_as_linear(position: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+    """The positions and weights of three linear samples that add up to a cubic one on one axis.
+
+    Neither of the two middle pixels has a negative weight, so one sample between them reads both.
+    """
+    whole = jnp.floor(position)
+    first, left, right, last = INTERPOLANTS["cubic"].weights(position - whole)
+    return [(whole - 1, first), (whole + right / (left + right), left + right), (whole + 2, last)]
+
+
 @_by_operators.register
-def _sample(op: Sample, buffers: Buffers) -> jax.Array | None:
-    # GridSample moves the point where we move each pixel that it reads, and scaling moves ties.
-    if op.method != "linear" or op.padding not in ("zeros", "border"):
+def _sample(op: Sample, buffers: Buffers, opset: int) -> jax.Array | None:
+    # The grid is clamped to make it finite, which would change what a reflection reads.
+    if op.padding not in ("zeros", "border") or not _has_grid_sample(buffers, opset):
+        return None
+    if any(is_static(side) and side > _LONGEST_SIDE for side in op.image):
         return None
     coordinates = buffers["coordinates"]
-    grid = _as_grid([coordinates[..., axis] for axis in range(len(op.image))], op.image)
-    return _sum_of_samples(buffers["data"], op.image, grid, jnp.ones_like(grid[..., 0]), op.padding)
+    coordinates, weights = _tame(coordinates, jnp.ones_like(coordinates[..., 0]), FAR)
+    positions = [coordinates[..., axis] for axis in range(len(op.image))]
+    attributes: dict[str, Attribute] = {} if op.padding == "zeros" else {"padding_mode": op.padding}
+    if op.method == "nearest":  # Round first, since normalising a coordinate would move the ties.
+        positions, attributes["mode"] = [jnp.round(x) for x in positions], "nearest"
+    elif op.method == "cubic" and op.padding == "zeros" and opset < 20:
+        attributes["mode"] = "bicubic"
+    elif op.method == "cubic":
+        # Opset 20 renamed the mode to "cubic", which TensorRT reads as "nearest". And runtimes
+        # disagree on whether "border" clamps a cubic sample's position or each of its taps.
+        samples = list(itertools.product(*map(_cubic_as_linear, positions)))
+        weights *= jnp.concatenate([math.prod(w for _, w in taps) for taps in samples], -1)
+        positions = [
+            jnp.concatenate([x for x, _ in taps], -1) for taps in zip(*samples, strict=True)
+        ]
+    grid = _as_grid(positions, op.image)
+    return _sum_of_samples(buffers["data"], op.image, grid, weights, **attributes)
 
 
 def _padding_after(window: Window, axis: int) -> int | None:
@@ -139,10 +177,10 @@ def _padding_after(window: Window, axis: int) -> int | None:
 
 
 @_by_operators.register
-def _convolve(op: DeformConv, buffers: Buffers) -> jax.Array | None:
+def _convolve(op: DeformConv, buffers: Buffers, opset: int) -> jax.Array | None:
     window, x, kernel = op.window, buffers["data"], buffers["kernel"]
     after = tuple(pad for i in range(window.rank) if (pad := _padding_after(window, i)) is not None)
-    if window.rank != 2 or len(after) != 2 or kernel.shape[0] != 1:
+    if opset < 19 or window.rank != 2 or len(after) != 2 or kernel.shape[0] != 1:
         return None
     (batch, _, groups, _), features = x.shape, kernel.shape[-1]
     offsets = buffers["coordinates"]

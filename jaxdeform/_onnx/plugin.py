@@ -38,7 +38,7 @@ class OpPlugin(PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
         params = {name: value for name, value in eqn.params.items() if name != "settings"}
         if passes.direction(params["wanted"], params["moving"]) == "forward":
-            _convert_as(lambda *operands: [forms.forward(params["op"], *operands)], ctx, eqn)
+            _convert_as(lambda *arrays: [forms.forward(params["op"], ctx.opset, *arrays)], ctx, eqn)
         else:
             _convert_as(functools.partial(passes.plain, **params), ctx, eqn)
 
@@ -53,10 +53,6 @@ class OnePlugin(PrimitiveLeafPlugin):
 class NodePlugin(PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
         operator, (output,) = eqn.params["operator"], eqn.outvars
-        if ctx.opset < 22:
-            raise ValueError(
-                f"jaxdeform: ONNX's {operator} needs opset=22 or later, got {ctx.opset}"
-            )
         declared = ctx.get_value_for_var(output)
         result = getattr(ctx.builder, operator)(
             *map(ctx.get_value_for_var, eqn.invars),

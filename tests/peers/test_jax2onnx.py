@@ -5,13 +5,14 @@ import functools
 import jax
 import jax2onnx
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import jaxdeform as jd
 from jaxdeform._core import passes
 from jaxdeform._sampling import plain
-from tests import cases
+from tests import cases, processes
 from tests.cases import OPS, SAMPLERS
 from tests.harness import assert_close, assert_matches_oracle, both_passes
 from tests.layers.examples import LAYERS
@@ -23,6 +24,9 @@ pytestmark = pytest.mark.filterwarnings(
 )
 each_way = pytest.mark.parametrize("how", [None, "xla"])
 
+# TensorRT's importer knows only opset 16's names, and runs any other mode as "nearest".
+TENSORRT_MODES = {b"nearest", b"bilinear", b"bicubic"}
+
 # Each with the operator that it becomes, if it is not left to the plain form.
 CASES = {
     **{name: (build, None) for name, build in (OPS | SAMPLERS).items()},
@@ -31,6 +35,7 @@ CASES = {
         for name in [
             *("deform_attention", "attention_1d", "attention_3d", "deform_aggregate"),
             *("aggregate_3d", "sample", "sample_1d", "sample_3d"),
+            *("sample_nearest", "sample_cubic"),
         ]
     },
     "deform_conv": (cases.conv, "DeformConv"),
@@ -53,10 +58,15 @@ def convert(function, *inputs, **options):
     """The converted function, and its operators. An input is an array, or a symbolic shape."""
     specs = [x if isinstance(x, tuple) else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
     model = jax2onnx.to_onnx(function, specs, **options)
+    onnx.checker.check_model(model)
+    for node in model.graph.node:
+        if node.op_type == "GridSample":
+            modes = {attribute.s for attribute in node.attribute if attribute.name == "mode"}
+            assert modes <= TENSORRT_MODES
     session = onnxruntime.InferenceSession(model.SerializeToString())
 
     def run(*arrays):
-        names = [own.name for own in session.get_inputs()]
+        names = [value.name for value in session.get_inputs()]
         return session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
     return run, {node.op_type for node in model.graph.node}
@@ -104,9 +114,9 @@ def test_plain_forms_so_large_that_they_would_loop(name, patch):
 def test_quadtree_attention(variant, how):
     arrays, tree = jax.tree.flatten(pyramids())
 
-    def attend(*own):
-        own = jax.tree.unflatten(tree, own)
-        return jd.quadtree_attention(*own, 3, variant=variant, implementation=how)
+    def attend(*leaves):
+        levels = jax.tree.unflatten(tree, leaves)
+        return jd.quadtree_attention(*levels, 3, variant=variant, implementation=how)
 
     assert_close(convert(attend, *arrays)[0](*arrays), attend(*arrays))
 
@@ -126,8 +136,8 @@ def test_layers(name, how):
 def test_one_file_serves_any_image(name, how):
     layer, x = LAYERS[name].build(implementation=how), LAYERS[name].x
     run, _ = convert(layer, ("B", "Y", "X", x.shape[-1]))
-    for own in x, x[:2, :3, :5]:
-        assert_close(run(own), layer(own), 1e-4)
+    for images in x, x[:2, :3, :5]:
+        assert_close(run(images), layer(images), 1e-4)
 
 
 @each_way
@@ -139,7 +149,130 @@ def test_jax_still_runs_what_was_converted(how):
     assert_matches_oracle(case, *step(case.cotangent, *case.operands))
 
 
-def test_an_old_opset_is_refused():
-    case = cases.conv()
-    with pytest.raises(ValueError, match="DeformConv needs opset=22 or later, got 21"):
-        convert(case.function, *case.operands, opset=21)
+# The first opset whose operator fits, if that is not 16.
+FIRST_OPSETS = {"deform_conv": 19, "attention_3d": 20, "aggregate_3d": 20, "sample_3d": 20}
+
+
+@pytest.mark.parametrize("opset", [15, 16, 17, 18, 19, 20, 21, 22])
+@pytest.mark.parametrize("name", [*OPS, "attention_3d", "sample_3d"])
+def test_each_opset_gets_the_operators_that_it_has(name, opset):
+    build, operator = CASES[name]
+    case = build()
+    run, operators = convert(case.function, *case.operands, opset=opset)
+    expected = {operator} - {None} if opset >= FIRST_OPSETS.get(name, 16) else set()
+    assert operators & {"GridSample", "DeformConv"} == expected
+    assert_close(run(*case.operands), case.expected[0])
+
+
+@pytest.mark.parametrize("opset", [19, 23])
+@pytest.mark.parametrize("image", [(9,), (1, 7), (5, 7), (3, 4, 5)], ids=str)
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
+def test_each_method_as_grid_sample(method, padding, image, opset):
+    """Quarters of a pixel include the centres and the ties, inside the image and out."""
+    case = cases.sample(image=image, points=(200,), method=method, padding=padding, reach=4)
+    coordinates = np.round(4 * case.operands[1]) / 4
+    coordinates[0, :4, -1] = np.inf, -np.inf, 1e30, -(2.0**31)
+    coordinates[0, 4] = np.nan
+    case = case.put(1, coordinates)
+    run, operators = convert(case.function, *case.operands, opset=opset)
+    assert ("GridSample" in operators) == (len(image) < 3 or opset >= 20)
+    assert_close(run(*case.operands), case.expected[0])
+
+
+def test_a_side_too_long_to_normalise_is_gathered():
+    x = np.arange(2**24, dtype=np.float32)[:, None] % 7
+    coordinates = 2**24 - np.arange(1, 50, dtype=np.float32)[:, None]
+    run, operators = convert(functools.partial(jd.sample, method="nearest"), x, coordinates)
+    assert "GridSample" not in operators
+    np.testing.assert_array_equal(run(x, coordinates), x[:-50:-1])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64"])
+@pytest.mark.parametrize(
+    "name", ["quadtree_score", "quadtree_aggregate", "geometric_kernel_attention"]
+)
+def test_indices_of_any_width(name, dtype):
+    case = OPS[name]()
+    indices = case.operands[case.coordinates].clip(np.iinfo(dtype).min).astype(dtype)
+    case = case.put(case.coordinates, indices)
+    if dtype == "int64":  # jax2onnx keeps 64-bit integers only where it widens the floats too.
+        case = case.astype(np.float64, np.float64)
+    with jax.enable_x64(dtype == "int64"):
+        run, _ = convert(case.function, *case.operands, enable_double_precision=dtype == "int64")
+    assert_close(run(*case.operands), case.expected[0])
+
+
+def _reference_points(*levels):
+    masks = [x[..., 0] > 0 for x in levels]
+    _, shapes = jd.pyramid.flatten(levels)
+    return jd.pyramid.reference_points(shapes, jd.pyramid.valid_ratios(masks))
+
+
+def _round_trip(*levels):
+    return jd.pyramid.unflatten(*jd.pyramid.flatten(levels))[1]
+
+
+def _encode(*levels):
+    memory, shapes = jd.pyramid.flatten(levels)
+    attention = _encoder_attention()
+    return attention(memory, memory, jd.pyramid.reference_points(shapes), shapes)
+
+
+@functools.cache
+def _encoder_attention():
+    return LAYERS["DeformAttention"].build()
+
+
+@pytest.mark.parametrize("function", [_reference_points, _round_trip, _encode])
+def test_one_file_serves_any_pyramid(function):
+    _encoder_attention()  # Its parameters must not be made while jax2onnx traces.
+    run, _ = convert(function, ("B", "Y", "X", 16), ("B", "V", "U", 16))
+    draw = cases.Draw(0, ())
+    for batch, shapes in (2, [(4, 6), (2, 3)]), (1, [(7, 3), (4, 2)]):
+        levels = [draw.normal(batch, *sides, 16) for sides in shapes]
+        for x in levels:
+            x[:, -1, :, 0], x[:, 0, 0, 0] = -1, 1
+        assert_close(run(*levels), function(*levels), 1e-4)
+
+
+_JIT_THEN_CONVERT = """
+{first}
+import jax, numpy as np
+import jaxdeform as jd
+
+rng = np.random.default_rng(0)
+arrays = rng.random((5, 7, 3), np.float32), rng.uniform(-3, 9, (40, 2)).astype(np.float32)
+
+@jax.jit
+def warp(x, points):  # The cubic gather depends on a fill mode unless it is traced again.
+    return jd.sample(x, points) + jd.sample(x, points, method="cubic", implementation="xla")
+
+expected = warp(*arrays)
+
+import jax2onnx, onnxruntime
+
+types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+model = jax2onnx.to_onnx(warp, types, input_names=["x", "points"])
+session = onnxruntime.InferenceSession(model.SerializeToString())
+(actual,) = session.run(None, dict(x=arrays[0], points=arrays[1]))
+np.testing.assert_allclose(actual, expected, atol=1e-5)
+np.testing.assert_array_equal(warp(*arrays), expected)
+"""
+
+
+@pytest.mark.parametrize("first", ["", "import jax2onnx", "import jaxdeform, jax2onnx"])
+def test_a_function_that_has_run_converts_in_any_order_of_imports(first):
+    processes.output(processes.python("-c", _JIT_THEN_CONVERT.format(first=first)))
+
+
+@jax2onnx.onnx_function
+def warp(x, coordinates):
+    return jd.sample(x, coordinates)
+
+
+def test_an_op_inside_an_onnx_function():
+    case = cases.sample()
+    run, operators = convert(lambda *arrays: warp(*arrays), *case.operands)
+    assert "warp" in operators
+    assert_close(run(*case.operands), case.expected[0])
