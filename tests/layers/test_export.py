@@ -35,10 +35,16 @@ def test_one_encoder_serves_any_pyramid(implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["DeformConv", "strided", "DCNv4", "PReLU", "QuadTreeAttention"])
-def test_one_layer_serves_any_image(name, implementation):
-    options = {"strides": 2} if name == "strided" else {}
-    example = LAYERS["DeformConv" if options else name]
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *[(name, {}) for name in ("DeformConv", "DCNv4", "PReLU", "QuadTreeAttention")],
+        *[(name, {"strides": 2}) for name in ("DeformConv", "DCNv3")],
+    ],
+    ids=str,
+)
+def test_one_layer_serves_any_image(name, options, implementation):
+    example = LAYERS[name]
     layer = jax.jit(
         functools.partial(example.call, example.build(implementation=implementation, **options))
     )
