@@ -40,8 +40,8 @@ MACOS_BUILD := build/macos$(notdir $(VENV))
 SANITIZED = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: demo docs test test-peers test-notebooks test-gpu-sim test-avx512 test-sanitized test-slow \
-  test-gpu-compile compile-for-h100 test-all lint build-gpu build-cuda build-rocm \
+.PHONY: demo docs test test-peers test-notebooks test-gpu-sim test-avx512 test-asan test-sanitized \
+  test-slow test-gpu-compile compile-for-h100 test-all lint build-gpu build-cuda build-rocm \
   cuda-module gpu-count gpu-count-peer test-machine-code gpu-check bench bench-peers notebooks \
   wheel test-wheel build-macos lint-workflows test-without-flax
 
@@ -86,6 +86,11 @@ test-gpu-sim: $(VENV)/.group-test $(TESTING)/build.ninja
 test-avx512: $(VENV)/.group-test $(TESTING)/build.ninja
 	cmake --build $(TESTING) --target cpu_emulating
 	$(PYTEST) tests/ops/test_properties.py --module $(TESTING)/plain/_cpu $(ARGS)
+
+# The CPU kernels read whole vectors past a row's end by design, but never past a buffer's.
+test-asan: $(VENV)/.group-test $(TESTING)/build.ninja
+	cmake --build $(TESTING) --target cpu_asan
+	$(SANITIZED) $(PYTEST) $(KERNEL_TESTS) --sample --module $(TESTING)/asan/_cpu $(ARGS)
 
 test-sanitized: $(VENV)/.group-test $(TESTING)/build.ninja
 	cmake --build $(TESTING) --target cpu_sanitized

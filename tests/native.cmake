@@ -25,5 +25,10 @@ jaxdeform_add_cpu_kernels(sanitized_kernels EMULATE_AVX512 OPTIONS -Og ${sanitiz
 add_test_module(cpu_sanitized _cpu sanitized cpp/cpu_module.cc ${sanitized_kernels})
 target_link_options(cpu_sanitized PRIVATE ${sanitizers})
 
+# For CI. Without UBSan, the kernels compile in half the time.
+jaxdeform_add_cpu_kernels(asan_kernels EMULATE_AVX512 OPTIONS -Og -fsanitize=address -g1)
+add_test_module(cpu_asan _cpu asan cpp/cpu_module.cc ${asan_kernels})
+target_link_options(cpu_asan PRIVATE -fsanitize=address)
+
 jaxdeform_add_cpu_kernels(emulating_kernels EMULATE_AVX512 OPTIONS -O1)
 add_test_module(cpu_emulating _cpu plain cpp/cpu_module.cc ${emulating_kernels})
