@@ -37,7 +37,9 @@ CUDA_BUILD := build/cuda$(notdir $(VENV))
 ROCM_BUILD := build/rocm$(notdir $(VENV))
 MACOS_BUILD := build/macos$(notdir $(VENV))
 # Python itself is not instrumented, so the runtime goes in first, and its leaks are not ours.
-SANITIZED = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+# A sanitizer ends the process, so its report would be lost if pytest captured the file descriptors.
+SANITIZED = PYTEST_ADDOPTS=--capture=sys \
+  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
   LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)"
 
 .PHONY: demo docs test test-peers test-notebooks test-gpu-sim test-avx512 test-asan test-sanitized \
