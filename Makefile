@@ -15,7 +15,7 @@ JAX ?= $(or $(shell grep -o 'jax<[0-9.]*' pyproject.toml),jax)
 # More arguments for pytest, the benchmarks or gpu-check.
 ARGS ?=
 # What build-gpu compiles for. An empty list is the default of an install.
-CUDA_ARCHS ?= sm_80,sm_90,sm_100
+CUDA_ARCHS ?= sm_75,sm_80,sm_90,sm_100
 ROCM_ARCHS ?=
 
 BIN := $(abspath $(VENV))/bin

@@ -44,8 +44,8 @@ set_up_linux() {
   set_up_python 3.12 --group wheel --group cuda
   export CUDA_HOME=$work/python3.12/lib/python3.12/site-packages/nvidia/cu13
   # Machine code runs on the later GPUs of its major version. sm_110 is only found beside Arm.
-  local archs=sm_80,sm_90,sm_100,sm_120
-  [ "$machine" = x86_64 ] || archs=sm_80,sm_90,sm_100,sm_110,sm_120
+  local archs=sm_75,sm_80,sm_90,sm_100,sm_120
+  [ "$machine" = x86_64 ] || archs=sm_75,sm_80,sm_90,sm_100,sm_110,sm_120
   export JAXDEFORM_GPU=${JAXDEFORM_GPU:-cuda} JAXDEFORM_GPU_ARCHS=${JAXDEFORM_GPU_ARCHS:-$archs}
   repair=(auditwheel repair --only-plat --plat "manylinux_2_28_$machine")
 }
