@@ -8,7 +8,7 @@ from pathlib import Path
 def install(stem):
     """`stem` is the module's path without its suffix. Call this before importing jaxdeform."""
     if Path(stem).name == "_interpreted":  # The machine code of the CUDA build in that folder.
-        from tests.tools.gpu_count import device
+        from tools.gpu_count import device
 
         device.install(Path(stem).parent)
         return
