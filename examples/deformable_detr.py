@@ -214,7 +214,7 @@ def _backbone(settings: dict[str, Any], rngs: nnx.Rngs) -> resnet.ResNet:
 
 def from_pretrained(folder: str | os.PathLike[str]) -> DeformableDetr:
     """Loads what `DeformableDetrForObjectDetection.save_pretrained` wrote, sharded or not."""
-    settings = json.loads(Path(folder, "config.json").read_text())
+    settings = json.loads(Path(folder, "config.json").expanduser().read_text())
     _require(settings, model_type="deformable_detr", two_stage=False, dilation=False)
     _require(settings, position_embedding_type="sine", activation_function="relu")
     if "id2label" in settings:
