@@ -160,10 +160,10 @@ def test_export_with_a_symbolic_batch(name, scatter):
 
 
 @each("programs")
-@each_scatter
-def test_released_programs(name, stored, scatter):
-    exported = jax.export.deserialize(bytearray(stored[scatter]))
-    assert_sound(h100.compile_for(exported.call, *stored["arguments"].values()))
+def test_released_programs(name, stored):
+    for scatter in stored.keys() - {"arguments", "results", "cpu"}:
+        exported = jax.export.deserialize(bytearray(stored[scatter]))
+        assert_sound(h100.compile_for(exported.call, *stored["arguments"].values()))
 
 
 @pytest.mark.parametrize("build", [cases.attention, cases.geometric], ids=["bilinear", "geometric"])

@@ -4,6 +4,7 @@ Run it in a checkout of the release, on the oldest JAX, whose exports every late
 that is once recorded never changes. Each entry has its inputs and its results beside it.
 """
 
+import os
 import sys
 
 import jax
@@ -13,7 +14,7 @@ from flax import nnx
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, Backend
 from tests import cases
-from tests.harness import both_passes
+from tests.harness import both_passes, push_forward
 from tests.layers.examples import LAYERS
 
 CASES = {
@@ -23,18 +24,22 @@ CASES = {
 }
 
 
-def export(case, platforms, deterministic):
-    """Both passes, for any batch size."""
+def export(case, platforms, deterministic=False):
+    """The forward, backward and tangent passes, for any batch size."""
     (batch,) = jax.export.symbolic_shape("b")
     specs = [
         jax.ShapeDtypeStruct(x.shape if i - 1 in case.shared else (batch, *x.shape[1:]), x.dtype)
         for i, x in enumerate((case.cotangent, *case.operands))
     ]
-    run = both_passes(case, implementation="native", deterministic_grad=deterministic)
+    options = {"implementation": "native", "deterministic_grad": deterministic}
+
+    def run(cotangent, *operands):
+        # Each operand is also its tangent, so that no more arguments have to be stored.
+        _, tangent = push_forward(case, **options)({i: operands[i] for i in case.floats}, *operands)
+        return [*jax.tree.leaves(both_passes(case, **options)(cotangent, *operands)), tangent]
+
     exported = jax.export.export(
-        jax.jit(lambda *arrays: jax.tree.leaves(run(*arrays))),
-        platforms=platforms,
-        disabled_checks=jd.export_checks(),
+        jax.jit(run), platforms=platforms, disabled_checks=jd.export_checks()
     )(*specs)
     return np.frombuffer(exported.serialize(), np.uint8)
 
@@ -53,18 +58,22 @@ def main(path):
         result, gradients = case.expected
         for i, x in enumerate((case.cotangent, *case.operands)):
             entries[f"programs/{name}/arguments/{i}"] = x
-        for i, x in enumerate((result, *gradients.values())):
+        tangent = case.expected_tangent({i: case.operands[i] for i in case.floats})
+        for i, x in enumerate((result, *gradients.values(), tangent)):
             entries[f"programs/{name}/results/{i}"] = x.astype(np.float32)
-        entries[f"programs/{name}/cpu"] = export(case, ["cpu"], False)
+        entries[f"programs/{name}/cpu"] = export(case, ["cpu"])
 
     # Exporting needs only the targets' names. On the platform "cpu", the simulator replays these.
     BACKENDS["cpu"] = BACKENDS["cuda"] = Backend(BACKENDS["cpu"].module, is_gpu=True)
     checks = jd.export_checks()
-    sorting = jax.export.DisabledSafetyCheck.custom_call("jaxdeform_gpu_sorted_scatter_backward_v1")
+    sorting = jax.export.DisabledSafetyCheck.custom_call("jaxdeform_gpu_sorted_scatter_backward_v2")
     jd.export_checks = lambda: (*checks, sorting)
-    jax.clear_caches()
+    for scatter in "plain", "merged", "sparse":
+        os.environ["JAXDEFORM_GPU_SCATTER"] = scatter
+        jax.clear_caches()
+        for name, case in CASES.items():
+            entries[f"programs/{name}/{scatter}"] = export(case, ["cpu", "cuda"])
     for name, case in CASES.items():
-        entries[f"programs/{name}/atomic"] = export(case, ["cpu", "cuda"], False)
         entries[f"programs/{name}/reproducible"] = export(case, ["cpu", "cuda"], True)
     np.savez_compressed(path, **entries)
 

@@ -8,7 +8,8 @@ from tests.released.stored import each
 
 @each("programs")
 def test_an_exported_program_still_runs(name, stored):
-    for kind in ["atomic", "reproducible"] if harness.backend().is_gpu else ["cpu"]:
+    for_gpu = sorted(stored.keys() - {"arguments", "results", "cpu"})  # One for each scatter.
+    for kind in for_gpu if harness.backend().is_gpu else ["cpu"]:
         exported = jax.export.deserialize(bytearray(stored[kind]))
         assert harness.native_calls(exported.mlir_module())
         with jax.default_matmul_precision("highest"):
