@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace jaxdeform {
 namespace {
@@ -68,7 +69,8 @@ Tensor::Tensor(std::string_view name, const ffi::AnyBuffer& buffer, int64_t batc
   if (array_.size == 0 || batch_rank > int64_t(dimensions.size())) {
     throw std::invalid_argument(std::string(name) + " is empty, or has too few axes");
   }
-  for (int64_t i = 0; i < batch_rank; ++i) batch_ *= dimensions[i];
+  batch_axes_.assign(dimensions.begin(), dimensions.begin() + batch_rank);
+  for (const int64_t size : batch_axes_) batch_ *= size;
   axes_.assign(dimensions.begin() + batch_rank, dimensions.end());
 }
 
@@ -86,6 +88,32 @@ Array Tensor::Typed(DType dtype, int64_t batch, const Shape& axes) const {
 Array Tensor::Floats(int64_t batch, const Shape& axes) const {
   const bool is_float = array_.dtype != DType::kInt32 && array_.dtype != DType::kBool;
   return Typed(is_float ? array_.dtype : DType::kFloat32, batch, axes);
+}
+
+Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
+  Broadcast broadcast;
+  if (!array_ || batch_ == whole.batch_) return broadcast;
+  Require(whole.batch_ <= UINT32_MAX, "a batch that shares data must have under 2^32 examples");
+  int64_t inner = whole.batch_, repeats = 1;  // Of the gap that is open, if `repeats` exceeds 1.
+  const auto close_gap = [&] {
+    if (repeats == 1) return;
+    Require(broadcast.gap_count < Broadcast::kMaxGaps,
+            std::string(name_) + " is broadcast along too many separate batch axes");
+    broadcast.gaps[broadcast.gap_count++] = {Divisor(std::exchange(repeats, 1)), Divisor(inner)};
+  };
+  for (size_t axis = 0; axis < batch_axes_.size(); ++axis) {
+    const int64_t size = whole.batch_axes_[axis];
+    if (batch_axes_[axis] == 1) {
+      repeats *= size;
+    } else {
+      Require(batch_axes_[axis] == size, std::string(name_) + " must have a batch shape that " +
+                                             "broadcasts to that of " + std::string(whole.name_));
+      close_gap();
+    }
+    inner /= size;
+  }
+  close_gap();
+  return broadcast;
 }
 
 Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
@@ -135,6 +163,7 @@ Tensor Call::OptionalOperand(std::string_view name) const { return Find(operands
 Tensor Call::OptionalResult(std::string_view name) const { return Find(results_, name, false); }
 
 int64_t Call::Size(std::string_view name, int64_t minimum) const {
+  if (lists_.count(name)) return int32_t(Sizes(name, 1, minimum)[0]);
   return CheckedSize(Attribute<int64_t>(name), minimum, name);
 }
 

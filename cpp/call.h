@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "kernels/array.h"
+#include "kernels/broadcast.h"
 #include "kernels/geometry.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -26,7 +27,7 @@ namespace ffi = xla::ffi;
 
 // Python refuses a module of another revision than its own, in jaxdeform/_core/backends.py. Raise
 // both whenever it comes to rely on something new: a target, an operand or a corrected result.
-constexpr int kRevision = 4;
+constexpr int kRevision = 5;
 
 using Shape = std::vector<int64_t>;
 
@@ -55,11 +56,14 @@ class Tensor {
   Array Typed(DType dtype, int64_t batch, const Shape& axes) const;
   Array Floats(int64_t batch, const Shape& axes) const;
 
+  // How this buffer's examples serve the batch of `whole`. Throws unless they broadcast to it.
+  Broadcast BroadcastTo(const Tensor& whole) const;
+
  private:
   std::string_view name_;
   Array array_;
   int64_t batch_ = 1;
-  Shape axes_;
+  Shape batch_axes_, axes_;
 };
 
 class Call {

@@ -72,6 +72,7 @@ void ForEachRunner(F f) {
   });
   f("deform_conv", 1, kConstant<Convolve<1>>);
   f("deform_conv", 2, kConstant<Convolve<2>>);
+  f("deform_conv", 3, kConstant<Convolve<3>>);
   f("prelu", 1, kConstant<Rectify>);
 }
 

@@ -192,6 +192,7 @@ nb::dict Handlers() {
   });
   add("deform_conv", 1, Handle<Sample<ReadColumns, 1>>);
   add("deform_conv", 2, Handle<Sample<ReadColumns, 2>>);
+  add("deform_conv", 3, Handle<Sample<ReadColumns, 3>>);
   add("prelu", 1, Handle<Rectify>);
   add("sorted_scatter", 1, Handle<ScatterV1>);
   add("sorted_scatter", 2, Handle<Scatter>);

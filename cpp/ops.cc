@@ -28,14 +28,22 @@ SamplingCall ReadData(const Call& call) {
   SamplingCall read = {};
   read.is_backward = bool(call.OptionalOperand("cotangent"));
   Sampling& problem = read.problem;
-  problem.batch = data.batch();
+  const Tensor coordinates = call.Operand("coordinates");
+  problem.batch = coordinates.batch();
   problem.rows = rows;
   problem.heads = heads;
   problem.channels = channels;
-  problem.data = data.Floats(problem.batch, {rows, heads, channels});
-  read.gradients.data = Gradient(call, "data_grad").Floats(problem.batch, {rows, heads, channels});
-  read.tangents.data =
-      Tangent(call, "data_tangent", problem.data, problem.batch, {rows, heads, channels});
+  const Shape axes = {rows, heads, channels};
+  problem.data = data.Floats(data.batch(), axes);
+  problem.data_example = data.BroadcastTo(coordinates);
+  const Tensor derivative =
+      read.is_backward ? call.OptionalResult("data_grad") : call.OptionalOperand("data_tangent");
+  problem.derivative_example = derivative.BroadcastTo(coordinates);
+  if (read.is_backward) {
+    read.gradients.data = derivative.Floats(derivative.batch(), axes);
+  } else {
+    read.tangents.data = derivative.Typed(problem.data.dtype, derivative.batch(), axes);
+  }
   return read;
 }
 
@@ -144,6 +152,7 @@ SamplingCall ReadWindow(const Call& call, int version, VectorPer vector_per) {
       map.window[axis] = Divisor(window[axis]);
     }
   }
+  if (version < 3) map.output[0] = Divisor(int64_t{1} << 32);  // Its queries never start over.
   map.stride = call.Sizes("strides", map.rank);
   map.dilation = call.Sizes("dilation", map.rank);
   map.padding = call.Sizes("padding", map.rank, std::numeric_limits<int32_t>::min());

@@ -10,7 +10,8 @@ namespace jaxdeform {
 // Operands: data, coordinates, the optional weights, and what the map needs. With a cotangent
 // the call is a backward pass, whose results are any of data_grad, coordinates_grad and
 // weights_grad. Otherwise its result is output: the gather's, or with any of the operands
-// data_tangent, coordinates_tangent and weights_tangent, its tangent.
+// data_tangent, coordinates_tangent and weights_tangent, its tangent. The coordinates give the
+// batch. Any batch axis of data, data_grad or data_tangent may have size 1 instead.
 struct SamplingCall {
   Sampling problem;
   AnyMap map;
@@ -20,7 +21,8 @@ struct SamplingCall {
 };
 
 // Version 2 of the ops on levels and windows has one to three axes, where version 1 has two. It
-// also lets the attribute "levels" stand in for the operand "table".
+// also lets the attribute "levels" stand in for the operand "table". In version 3 of those on
+// windows, the queries may go through the output's pixels several times.
 using SamplingReader = SamplingCall(const Call& call, int version);
 SamplingReader ReadDeformAttention, ReadGeometricKernelAttention, ReadDeformAggregate, ReadSample,
     ReadQuadtree;
@@ -40,6 +42,7 @@ void ForEachSamplingOp(F f) {
   f("deform_attention", Version<2>(), Reader<ReadDeformAttention>());
   f("deform_aggregate", Version<1>(), Reader<ReadDeformAggregate>());
   f("deform_aggregate", Version<2>(), Reader<ReadDeformAggregate>());
+  f("deform_aggregate", Version<3>(), Reader<ReadDeformAggregate>());
   f("geometric_kernel_attention", Version<1>(), Reader<ReadGeometricKernelAttention>());
   f("geometric_kernel_attention", Version<2>(), Reader<ReadGeometricKernelAttention>());
   f("quadtree_score", Version<1>(), Reader<ReadQuadtree>());

@@ -75,6 +75,7 @@ struct Window : Image {
   template <int kRank>
   JD_INLINE Point<uint32_t, kRank> Origin(int64_t batch, int64_t query) const {
     auto pixel = Unravel<kRank>(uint32_t(query + (first_query ? first_query[batch] : 0)), output);
+    output[0].Divide(pixel[0]);  // After the last pixel, the queries start over from the first.
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
       pixel[axis] = pixel[axis] * stride[axis] - padding[axis] + center[axis];
     }

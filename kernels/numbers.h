@@ -23,6 +23,7 @@
 #define JD_NO_UNROLL
 #else
 #define JD_UNROLL _Pragma("GCC unroll 16")
+#define JD_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace jaxdeform {

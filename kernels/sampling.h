@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/array.h"
+#include "kernels/broadcast.h"
 #include "kernels/samplers.h"
 
 namespace jaxdeform {
@@ -51,6 +52,10 @@ struct Sampling {
   Array mask;         // [B, Q] booleans. Absent: all true.
   Array vectors;      // [B, Q, V, H, D]: the result or its cotangent, in the data's type.
 
+  // The data may have fewer examples than B, and so may its gradient or tangent. Examples that
+  // share a gradient all add to it.
+  Broadcast data_example, derivative_example;
+
   JD_INLINE int siblings() const { return SiblingsOf(layout.vector_per); }
   JD_INLINE int64_t VectorsPerQuery() const {
     return layout.vector_per == VectorPer::kSample ? samples : siblings();
@@ -80,7 +85,7 @@ struct SamplingGradients {
   Array data, coordinates, weights;
 };
 
-// What makes a pass a tangent pass, which writes to `vectors`. Each is shaped and typed as its
+// What makes a pass a tangent pass, which writes to `vectors`. Each is laid out and typed as its
 // operand. An absent one is zero, and its term is left out: it must not meet an infinite row.
 struct SamplingTangents {
   Array data, coordinates, weights;

@@ -16,7 +16,7 @@ from jaxdeform._core import strategies
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
 # Equal to kRevision in cpp/call.h.
-_REVISION = 4
+_REVISION = 5
 
 
 @dataclasses.dataclass(frozen=True)

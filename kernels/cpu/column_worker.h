@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "kernels/cpu/bins.h"
 #include "kernels/cpu/staging.h"
@@ -15,9 +16,11 @@ template <typename A>
 class Images {
  public:
   // Rows are `width` apart. Narrow ones that are only read need no padding.
-  Images(const Sampling& problem, Array array, int64_t width, bool is_read)
+  Images(const Sampling& problem, Array array, const Broadcast& example, int64_t width,
+         bool is_read)
       : problem_(problem),
         array_(array),
+        example_(example),
         width_(width),
         in_place_(is_read ? IsUsableInPlace<A>(array, problem.channels)
                           : array.dtype == kDTypeOf<A> && width == problem.channels) {}
@@ -27,9 +30,11 @@ class Images {
     return in_place_ ? 0 : problem_.rows * problem_.heads * width_ * sizeof(A);
   }
 
+  // Here and below, `first` is an example of the batch, and consecutive images serve the run.
   void Read(const Threads& threads, int64_t first, int64_t count) {
+    const auto held = std::pair(first_row_, rows_);
     Open(first, count);
-    if (in_place_) return;
+    if (in_place_ || held == std::pair(first_row_, rows_)) return;
     ForEachBlock(threads, [&](int64_t element, int64_t rows, A* own) {
       ReadRows(array_, element, problem_.channels, rows, problem_.channels, own, width_);
     });
@@ -64,9 +69,10 @@ class Images {
   void Open(int64_t first, int64_t count) {
     const int64_t image_rows = problem_.rows * problem_.heads;
     first_ = first;
+    first_row_ = example_[first] * image_rows;
     rows_ = count * image_rows;
     if (in_place_) {
-      data_ = array_.As<A>() + first * image_rows * width_;
+      data_ = array_.As<A>() + first_row_ * width_;
     } else {
       constexpr int64_t kOverhang = 3;  // Of the last narrow row.
       data_ = copy_.Reserve(rows_ * width_ + kOverhang);
@@ -76,17 +82,17 @@ class Images {
 
   template <typename F>
   void ForEachBlock(const Threads& threads, F f) const {
-    const int64_t first = first_ * problem_.rows * problem_.heads;
     threads.ForEachBlock(rows_, CeilDiv(1 << 14, width_), [&](int64_t row, int64_t rows) {
-      f((first + row) * problem_.channels, rows, data_ + row * width_);
+      f((first_row_ + row) * problem_.channels, rows, data_ + row * width_);
     });
   }
 
   const Sampling problem_;
   const Array array_;
+  const Broadcast example_;
   const int64_t width_;
   const bool in_place_;
-  int64_t first_ = 0, rows_ = 0;
+  int64_t first_ = 0, first_row_ = 0, rows_ = 0;
   A* data_ = nullptr;
   Buffer<A> copy_;
 };

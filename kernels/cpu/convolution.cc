@@ -24,8 +24,9 @@ class Convolver {
         folded_(sizes_, sizes_.channels * sizeof(A) < kCacheLine),
         locator_(Locator<A>::For(folded_, problem.window)),
         filter_(problem, threads.count()),
-        x_(folded_, sizes_.data, ReadWidth(), /*is_read=*/true),
-        x_tangent_(folded_, tangents.data, ReadWidth(), /*is_read=*/true),
+        x_(folded_, sizes_.data, sizes_.data_example, ReadWidth(), /*is_read=*/true),
+        x_tangent_(folded_, tangents.data, sizes_.derivative_example, ReadWidth(),
+                   /*is_read=*/true),
         workers_(threads),
         operand_bytes_(sizes_.data.bytes() + sizes_.coordinates.bytes() + sizes_.weights.bytes() +
                        problem.kernel.bytes() + problem.output.bytes()),
@@ -72,6 +73,9 @@ class Convolver {
     if (wants_x || wants_dots) cotangents_.Reserve(wave_tiles_ * ColumnsSize());
     const bool sums_kernel_in_place = results.kernel.dtype == kDTypeOf<A>;
     Buffer<A> wide_kernel;
+    // Examples that share a gradient take turns, and each goes on from the sums of the last.
+    const bool takes_turns = bool(sizes_.derivative_example);
+    if (takes_turns) std::memset(results.columns.data.data, 0, results.columns.data.bytes());
 
     for (int64_t kernel = 0; kernel < problem_.kernels; ++kernel) {
       if (cotangents_.data()) filter_.Load(threads_, kernel, /*transposed=*/true);
@@ -82,7 +86,11 @@ class Convolver {
       }
       ForEachRunOfImages(kernel, run, [&](int64_t first, int64_t images) {
         if (results.kernel || wants_dots) x_.Read(threads_, first, images);
-        if (wants_x) x_sums.Clear(threads_, first, images);
+        if (takes_turns) {
+          x_sums.Read(threads_, first, images);
+        } else if (wants_x) {
+          x_sums.Clear(threads_, first, images);
+        }
         const int64_t tiles = images * image_tiles_, waves = CeilDiv(tiles, wave_tiles_);
         for (int64_t wave = 0; wave < waves; ++wave) {
           const Span own = {first * image_tiles_ + wave * tiles / waves,
@@ -109,7 +117,7 @@ class Convolver {
   }
   Images<A> SumsFor(Array gradient, bool is_binned) const {
     const int64_t width = is_binned ? sizes_.channels : PaddedWidth<A>(sizes_.channels);
-    return {folded_, gradient, width, /*is_read=*/false};
+    return {folded_, gradient, sizes_.derivative_example, width, /*is_read=*/false};
   }
 
   // At least one of a kernel's examples, and as many of the `wanted` as leave their copies small.
@@ -121,7 +129,12 @@ class Convolver {
   template <typename F>
   void ForEachRunOfImages(int64_t kernel, int64_t run, F f) const {
     const int64_t examples = sizes_.batch / problem_.kernels;
-    for (int64_t i = 0; i < examples; i += run) f(kernel * examples + i, Min(run, examples - i));
+    for (int64_t first = kernel * examples, end = first + examples; first < end;) {
+      const int64_t images = sizes_.derivative_example.Consecutive(
+          first, sizes_.data_example.Consecutive(first, Min(run, end - first)));
+      f(first, images);
+      first += images;
+    }
   }
 
   // Cuts tiles into pieces, until `tiles` of them keep the threads evenly busy.

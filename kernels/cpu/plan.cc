@@ -1,5 +1,7 @@
 #include "kernels/cpu/plan.h"
 
+#include <stdexcept>
+
 namespace jaxdeform::cpu {
 namespace {
 
@@ -26,6 +28,7 @@ class Planner {
         corners_(corners),
         slices_(problem.batch * problem.heads),
         reads_(ReadsOfSlice(problem, corners)),
+        gradient_size_(results.data.size),
         sums_bytes_(problem.rows * format.summed_width * format.element_bytes),
         operand_bytes_(
             BytesOf({problem.data, problem.coordinates, problem.weights, problem.vectors})),
@@ -35,6 +38,11 @@ class Planner {
   Plan WithoutScatter() const { return {Tasks(problem_, PartsForBalance(), threads_)}; }
 
   Plan WithScatter(bool wants_dots) {
+    // Tasks keep to one example, so none can own a gradient that several examples share.
+    if (problem_.derivative_example) {
+      if (!CanBin()) throw std::invalid_argument("a shared data_grad takes under 2^32 vectors");
+      return Binned();
+    }
     if (const int64_t parts = PartsForScatter(); parts > 1) {
       spare_bytes_ -= parts * slices_ * sums_bytes_;
       return {Tasks(problem_, parts, threads_), Plan::Packing::kNone, Plan::Scatter::kParts};
@@ -93,7 +101,7 @@ class Planner {
 
   // An update names its row and its vector in 32 bits.
   bool CanBin() const {
-    return Max(problem_.data.size, problem_.vectors.size) / problem_.channels <= UINT32_MAX;
+    return Max(gradient_size_, problem_.vectors.size) / problem_.channels <= UINT32_MAX;
   }
 
   // Whether binning the updates costs less than an owner's sweeps over its sums, in cycles.
@@ -120,7 +128,7 @@ class Planner {
     if (binning.lists * list_bytes > Min(spare_bytes_ / 2, Max(kLargestWave, operand_bytes_ / 2))) {
       binning.in_ranges = false;
       binning.lists = Min(binning.lists, 2 * threads_);
-      if (ByteWidth(problem_.data.dtype) == 2) spare_bytes_ -= 2 * problem_.data.bytes();
+      if (ByteWidth(problem_.data.dtype) == 2) spare_bytes_ -= sizeof(float) * gradient_size_;
     }
     spare_bytes_ -= (binning.lists + threads_) * list_bytes;
     return {tasks, Plan::Packing::kNone, Plan::Scatter::kBinned, {}, binning};
@@ -129,7 +137,7 @@ class Planner {
   const Sampling& problem_;
   const RowFormat format_;
   const int threads_, corners_;
-  const int64_t slices_, reads_, sums_bytes_, operand_bytes_;
+  const int64_t slices_, reads_, gradient_size_, sums_bytes_, operand_bytes_;
   int64_t spare_bytes_;
 };
 

@@ -13,8 +13,7 @@ Plan PlanFor(const Threads& threads, const Sampling& problem, const AnyMap& map,
 
 template <typename A>
 void FillIfShared(const Threads& threads, const Pass<A>& pass, Pack<A>& pack) {
-  if (pass.plan.packing != Plan::Packing::kShared) return;
-  pack.Fill(threads, 0, pass.problem.batch * pass.problem.heads);
+  if (pass.plan.packing == Plan::Packing::kShared) pack.FillAll(threads);
 }
 
 template <typename A>

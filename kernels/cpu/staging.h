@@ -44,6 +44,10 @@ class Pack {
     });
   }
 
+  void FillAll(const Threads& threads) {
+    Fill(threads, 0, problem_.data.size / (problem_.rows * problem_.channels));
+  }
+
   bool is_filled() const { return buffer_.data(); }
 
   Rows<A> From(int64_t slice, const A* zeros) const {

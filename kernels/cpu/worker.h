@@ -87,7 +87,7 @@ class Worker {
       OpenRows(task);
     }
     ForEachTile(task, [&](int64_t first_head, const Entries<A>& entries) {
-      if (lists) ListUpdates(task.batch, first_head, entries);
+      if (lists) ListUpdates(problem_.derivative_example[task.batch], first_head, entries);
       if (!needs_dots && !sums) return;
       const int64_t first = (first_head - task.first_head) * head_size;
       const Address* const rows = needs_dots ? rows_.Find(first_head, entries) : nullptr;
@@ -131,7 +131,7 @@ class Worker {
   }
 
   // Rows and vectors are numbered as they lie in memory.
-  void ListUpdates(int64_t batch, int64_t first_head, const Entries<A>& entries) {
+  void ListUpdates(int64_t example, int64_t first_head, const Entries<A>& entries) {
     const uint32_t heads = problem_.heads, stride = problem_.VectorsPerQuery() * heads;
     uint32_t* const of_query = numbers_.Reserve(tile_.capacity());
     for (int64_t h = 0; h < entries.heads; ++h) {
@@ -139,7 +139,7 @@ class Worker {
       std::transform(tile_.queries().begin(), tile_.queries().end(), of_query,
                      [=](int64_t query) { return query * stride + head; });
       list_.Add(entries, h,
-                {uint32_t(batch * problem_.rows * heads + head), heads, of_query, heads});
+                {uint32_t(example * problem_.rows * heads + head), heads, of_query, heads});
     }
   }
 
@@ -176,9 +176,11 @@ class Worker {
     int64_t live = task.end - task.begin;
     ForEachMasked(task, [&](int64_t) { --live; });
     const int64_t reads = live * problem_.samples * corners_;
-    if (terms_.reads_rows()) rows_.Open(task.batch, task.first_head, task.heads, reads);
-    if (terms_.reads_tangent_rows())
-      tangent_rows_.Open(task.batch, task.first_head, task.heads, reads);
+    const auto open = [&](RowStage<A>& stage, const Broadcast& example) {
+      stage.Open(example[task.batch], task.first_head, task.heads, reads);
+    };
+    if (terms_.reads_rows()) open(rows_, problem_.data_example);
+    if (terms_.reads_tangent_rows()) open(tangent_rows_, problem_.derivative_example);
   }
 
   typename VectorStage<A>::Place PlaceOf(int64_t head) const {

@@ -92,7 +92,7 @@ struct DotAndScatter {
       const bool reads = thread.query.is_live && channel < groups.channels();
       const Rows<T, kPack> data(
           problem.data,
-          groups.RowsAt(thread.query.batch, thread.query.head) + groups.Inside(channel),
+          groups.RowsAt(thread.query.data_example, thread.query.head) + groups.Inside(channel),
           groups.row_stride);
       const auto vectors = Cotangents(thread.query, channel);
       A cotangent[kVectors][kPack];
@@ -181,7 +181,8 @@ struct DotAndScatter {
     for (Count tile = 0; tile < channels; tile += stride * kParts) {
       const Count channel = tile + thread.lane * kWidth;
       const AtomicRows<A, kPack> sums(
-          gradients.data, groups.RowsAt(thread.query.batch, thread.query.head) + channel,
+          gradients.data,
+          groups.RowsAt(thread.query.derivative_example, thread.query.head) + channel,
           groups.row_stride);
       const auto vectors = Cotangents(thread.query, channel);
       bool has_channels[kParts];

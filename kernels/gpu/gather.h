@@ -36,13 +36,14 @@ struct Gather {
     const Thread thread = groups.ThreadAt(index);
     const auto& query = thread.query;
     const bool has_work = AnyInWarp(query.is_live);
-    const int64_t rows_at = groups.RowsAt(query.batch, query.head);
+    const int64_t rows_at = groups.RowsAt(query.data_example, query.head);
+    const int64_t tangent_at = groups.RowsAt(query.derivative_example, query.head);
     const int64_t vectors_at = groups.VectorsAt(query.batch, query.head, query.index);
     for (Count tile = 0; tile < groups.channels(); tile += groups.group_size * kPack) {
       const Count channel = tile + thread.lane * kPack;
       const Operands operands = {
           {problem.data, rows_at + groups.Inside(channel), groups.row_stride},
-          {tangents.data ? tangents.data : problem.data, rows_at + groups.Inside(channel),
+          {tangents.data ? tangents.data : problem.data, tangent_at + groups.Inside(channel),
            groups.row_stride},
           {problem.vectors, vectors_at + channel, groups.row_stride},
           query.exists && channel < groups.channels()};

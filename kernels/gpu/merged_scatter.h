@@ -202,6 +202,7 @@ class MergedScatter {
     const int begin = (ThreadInBlock() >> group_bits_) * chunk;
     const int end = begin + chunk < count ? begin + chunk : count;
     const int channels = begin < end ? int(samples_.problem.channels) : 0;
+    const int64_t sums_at = samples_.RowsAt(samples_.problem.derivative_example[batch], head);
     for (int channel = lane * kWidth; channel < channels; channel += stride * kParts) {
       const Rows<T, 4> cotangents(samples_.problem.vectors,
                                   samples_.VectorsAt(batch, head, 0) + channel,
@@ -210,7 +211,7 @@ class MergedScatter {
       JD_UNROLL for (int part = 1; part < kParts; ++part) {
         if (channel + part * stride < channels) shift[part] = part * stride;
       }
-      Sums sums({sums_, samples_.RowsAt(batch, head) + channel, samples_.row_stride}, shift,
+      Sums sums({sums_, sums_at + channel, samples_.row_stride}, shift,
                 shared.rows.template LoadRun<kCorners>(begin * kCorners));
       JD_NO_UNROLL for (int at = begin; at < end; at += kBatch) {
         const auto vectors = shared.vectors.template LoadRun<kBatch>(at);

@@ -28,7 +28,8 @@ struct ScalarMath {
 // One query in one head, with all that its samples have in common.
 template <typename Count, int kRank>
 struct Query {
-  Count batch, head, index;  // `index` is counted within the example.
+  Count batch, head, index;                // `index` is counted within the example.
+  Count data_example, derivative_example;  // That serve `batch`; see Sampling.
   int64_t weights_at, coordinates_at;
   Point<uint32_t, kRank> origin;
   bool exists;   // False in the tail of a launch.
@@ -72,9 +73,13 @@ struct Samples {
   Sampler sampler;
   RowStride row_stride;
   Divisor queries_per_index;
+  bool is_broadcast;
 
   Samples(const Sampling& sampling, const Sampler& chosen)
-      : problem(sampling), sampler(chosen), queries_per_index(problem.layout.queries_per_index) {
+      : problem(sampling),
+        sampler(chosen),
+        queries_per_index(problem.layout.queries_per_index),
+        is_broadcast(problem.data_example || problem.derivative_example) {
     const uint32_t elements = problem.heads * problem.channels;
     row_stride = {elements, elements * uint32_t(ByteWidth(problem.data.dtype)), elements * 4};
   }
@@ -92,7 +97,11 @@ struct Samples {
 
   // The layouts are those of Sampling, chosen here while compiling.
   JD_DEVICE Query QueryAt(Count batch, Count head, Count index, bool exists) const {
-    Query query = {batch, head, index, 0, 0, {}, exists, false};
+    Query query = {batch, head, index, batch, batch, 0, 0, {}, exists, false};
+    if (is_broadcast) {
+      query.data_example = problem.data_example[batch];
+      query.derivative_example = problem.derivative_example[batch];
+    }
     Count flat = batch * Count(problem.queries) + index;
     query.is_live = exists && problem.IsLive(flat);
     query.origin = sampler.map.template Origin<kRank>(batch, index);
@@ -116,9 +125,9 @@ struct Samples {
     return query.coordinates_at + uint32_t(n) * kRank;
   }
 
-  // Where channel 0 of a head is in an example's first row, of the data and of its gradient.
-  JD_DEVICE int64_t RowsAt(Count batch, Count head) const {
-    return Times(batch * Count(problem.rows) * Count(problem.heads) + head, problem.channels);
+  // Where channel 0 of a head is in an example's first row, of the data or of its derivative.
+  JD_DEVICE int64_t RowsAt(Count example, Count head) const {
+    return Times(example * Count(problem.rows) * Count(problem.heads) + head, problem.channels);
   }
   // Likewise in a query's first vector.
   JD_DEVICE int64_t VectorsAt(Count batch, Count head, Count index) const {
