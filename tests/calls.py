@@ -6,7 +6,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxdeform._core import caller, passes, primitive
+from jaxdeform._core import caller, native, passes, primitive
 from tests import harness
 
 
@@ -52,11 +52,9 @@ def intercept(case, run, backend=None, deterministic=False, tangent=False):
 
     def run_pass(*arrays, op, settings, **params):
         direction = passes.direction(params["wanted"], params["moving"])
-        batch = arrays[0].shape[: op.batch_rank(arrays[0])]
-        own = caller.Caller(
-            backend or harness.backend(), op.name, op.version, direction, batch, 1, deterministic
-        )
-        return passes.by_native_calls(*arrays, caller=own, op=op, **params)
+        batch, chosen = op.batch(arrays), backend or harness.backend()
+        calling = caller.Caller(chosen, op.name, op.version, direction, batch, 1, deterministic)
+        return native.run_pass(*arrays, caller=calling, parts=(1,) * len(batch), op=op, **params)
 
     def run_call(*arrays, target, results, aliases, attributes):
         attributes = dict(attributes)

@@ -95,6 +95,12 @@ SIZES = {
     ),
     "quadtree_score": (cases.score, MORE_KEYS, [QUERIES, QUERIES, "b, s, ...", QUERIES]),
     "quadtree_aggregate": (cases.gather, MORE_KEYS, [QUERIES, QUERIES, "b, s, ...", QUERIES]),
+    "quadtree_score_of_k_keys": (
+        cases.score, {"samples": 2}, ["b, _, _, k, _", "b, ...", "b, ...", "b, _, k, _"]
+    ),
+    "quadtree_aggregate_of_k_keys": (
+        cases.gather, {"samples": 2}, ["b, ...", "b, _, _, k, _", "b, ...", "b, _, k, _"]
+    ),
     "prelu": (cases.prelu, {"axes": (2, 8, 3)}, ["b, y, _, x", "b, y, _, x", None]),
 }  # fmt: skip
 

@@ -1,19 +1,22 @@
 """Forward mode on the native path."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core.primitives import name_p
+from jax.interpreters import ad
 
 import jaxdeform as jd
 from jaxdeform._sampling import columns
-from tests import cases, harness
+from tests import cases, harness, processes
 from tests.cases import OPS, SAMPLERS
 from tests.harness import TOLERANCES, assert_close, native_calls, push_forward
 from tests.ops.test_quadtree import pyramids
-from tests.test_transformations import of_floats
+from tests.test_transformations import check_policy, of_floats
 
 pytestmark = pytest.mark.usefixtures("strict")
 each_op = pytest.mark.parametrize("name", OPS)
@@ -163,6 +166,27 @@ def test_the_transpose_in_the_data(name, implementation):
 
     (gradient,) = jax.linear_transpose(function, case.operands[case.data])(case.cotangent)
     assert_close(gradient, case.expected[1][case.data])
+
+
+def transpose_and_save_by_name():
+    assert name_p not in ad.primitive_transposes  # Rules on JAX's primitives are JAX's to give.
+    # The plain forms use `jax.checkpoint`, which the new remat cannot transpose at all.
+    for implementation in ["native"] if jax.config.jax_remat3 else ["native", "xla"]:
+        test_the_transpose_in_the_data("deform_attention", implementation)
+    for names in "sample", "jaxdeform", "another":
+        check_policy("sample", names)
+
+
+@pytest.mark.parametrize("remat3", "01")
+def test_names_and_transposes_under_either_remat(remat3):
+    processes.run(transpose_and_save_by_name, JAX_REMAT3=remat3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_prelus_tangent_is_summed_before_it_is_rounded(dtype, implementation):
+    prelu = functools.partial(jd.prelu, implementation=implementation)
+    primals, tangents = (dtype([-1]), np.float32(0.301)), (dtype([1]), np.float32(0.3))
+    assert_close(jax.jvp(prelu, primals, tangents)[1], np.array([0.001]))
 
 
 def test_the_transpose_in_the_coordinates_is_refused():

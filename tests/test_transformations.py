@@ -274,11 +274,14 @@ def test_use_implementation_retraces():
 
 
 @each_op
-@pytest.mark.parametrize("names", ["its own", "jaxdeform", "another"])
+@pytest.mark.parametrize("names", ["the op's", "jaxdeform", "another"])
 def test_a_checkpoint_policy_saves_results_by_name(name, names):
-    case = OPS[name]()
-    function, floats = of_floats(case)
-    policy = jax.checkpoint_policies.save_only_these_names(name if names == "its own" else names)
+    check_policy(name, name if names == "the op's" else names)
+
+
+def check_policy(name, names):
+    function, floats = of_floats(OPS[name]())
+    policy = jax.checkpoint_policies.save_only_these_names(names)
     loss = jax.checkpoint(lambda *own: jnp.sin(function(*own)).sum(), policy=policy)
     text = jax.jit(jax.value_and_grad(loss)).lower(*floats).as_text()
     assert native_calls(text).count(f"{name}_forward") == (2 if names == "another" else 1)

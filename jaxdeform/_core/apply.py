@@ -1,9 +1,9 @@
 """Applies an op to checked operands, as the primitive or as the plain form."""
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxdeform._core import derivatives, passes, sharding, tracing
+from jaxdeform._core.naming import name_result
 from jaxdeform._core.op import Op
 from jaxdeform._core.primitive import deterministic_one_p
 from jaxdeform._core.settings import Settings
@@ -32,11 +32,6 @@ def _apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:
     splits = op.splits(op.sizes(operands))
     result = sharding.map_shards(run, operands, layouts, f"... {op.result_axes}", splits)
     return name_result(result, op.name)
-
-
-def name_result(result: jax.Array, name: str) -> jax.Array:
-    """Lets a policy of `jax.checkpoint` save one op's results, or those of all."""
-    return checkpoint_name(checkpoint_name(result, name), "jaxdeform")
 
 
 def apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:

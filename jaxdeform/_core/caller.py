@@ -81,9 +81,8 @@ class Caller:
           **attributes: static options.
         """
         # Symbolic sizes travel as the shape of an empty operand.
-        symbolic = {
-            k: v for k, v in attributes.items() if isinstance(v, tuple) and not is_static(*v)
-        }
+        sizes = {name: x if isinstance(x, tuple) else (x,) for name, x in attributes.items()}
+        symbolic = {name: x for name, x in sizes.items() if not is_static(*x)}
         attributes = {name: x for name, x in attributes.items() if name not in symbolic}
         operands = dict(operands) | {
             f"{name}_as_shape": jnp.zeros((*self.batch, 0, *sizes), jnp.int32)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core.primitives import name_p
 from jax.interpreters import ad, partial_eval
 
-from jaxdeform._core import passes
+from jaxdeform._core import passes, sharding
 from jaxdeform._core.op import Op
 from jaxdeform._core.passes import Positions, Wanted
 from jaxdeform._core.primitive import op_p
@@ -115,15 +114,20 @@ def _transpose(
         results = _pull_back(op, settings, operands, tuple(linear), *cotangents)
     elif wanted is None:
         chosen = tuple(moving[i - count] for i in linear)
-        results = _pull_back(op, settings, operands, chosen, *cotangents)
+        if 0 in chosen:  # `vmap` may have mapped only one of the data and its tangent.
+            tangent = arrays[count].aval
+            common = sharding.common_type(jax.typeof(operands[0]), tangent)
+            operands[0] = sharding.broadcast(operands[0], common)
+        results = list(_pull_back(op, settings, operands, chosen, *cotangents))
+        if 0 in chosen and results[0].shape != tangent.shape:
+            lacking = [axis for axis, size in enumerate(tangent.shape) if size == 1]
+            results[0] = results[0].sum(lacking, keepdims=True)
     else:
         chosen = tuple(wanted[i] for i in given)
-        operands = passes.unshare(operands, op, chosen, mapped)
+        operands = passes.unshare(operands, op, [i for i in chosen if i], mapped)
         results = bind(op, settings, *operands, *(cotangents[i] for i in given), moving=chosen)
     return passes.replace(nothing, linear, results)
 
 
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
-# JAX gives `checkpoint_name` no transpose, so naming our results would break `linear_transpose`.
-ad.primitive_transposes.setdefault(name_p, lambda cotangent, _, *, name: [cotangent])

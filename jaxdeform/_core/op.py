@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxdeform._core.caller import Caller
+from jaxdeform._core.caller import Caller, Typed
 from jaxdeform._core.checks import Sizes
 from jaxdeform._core.operands import Operand, shape_of
 from jaxdeform._core.sharding import Shard, Split
@@ -18,6 +18,7 @@ from jaxdeform._core.sharding import Shard, Split
 Shape = tuple[int, ...]
 # Arrays by role, each with the axes of its declared buffer.
 Buffers = Mapping[str, jax.Array]
+Types = Mapping[str, Typed]
 Arrays = tuple[jax.Array, ...]
 
 
@@ -35,9 +36,10 @@ def wide_dtype(dtype: DTypeLike) -> np.dtype:
 class Op(abc.ABC):
     """An op with its static options. Subclasses are frozen dataclasses, so `jit` can hash them.
 
-    The first operand is the data, which sets the batch's shape and the result's dtype. All reach
-    the methods below with as many batch axes as it has, though a shared one's may have size 1.
-    Results may be returned with their axes merged, and in a wider dtype.
+    The first operand is the data, which sets the result's dtype. All reach the methods below with
+    the same number of batch axes. Those of a shared operand may have size 1, and so may those of
+    sampled data in the native passes. Results may be returned with their axes merged, and in a
+    wider dtype.
     """
 
     operands: tuple[Operand, ...]
@@ -65,9 +67,9 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def backward(
-        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, roles: Sequence[str]
+        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
-        """The gradients of the operands with these `roles`, by native calls."""
+        """The gradients by native calls. `wanted` has the role and the type of each."""
 
     @abc.abstractmethod
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
@@ -85,6 +87,14 @@ class Op(abc.ABC):
     def shared(self) -> list[int]:
         return [i for i, operand in enumerate(self.operands) if operand.is_shared]
 
+    @property
+    def batch_operand(self) -> int:
+        """The position of an operand that always has the whole batch: the coordinates, if any."""
+        return next((i for i, x in enumerate(self.operands) if x.role == "coordinates"), 0)
+
+    def batch(self, arrays: Sequence[Shaped]) -> Shape:
+        return arrays[self.batch_operand].shape[: self.batch_rank(arrays[0])]
+
     def batch_rank(self, data: Shaped) -> int:
         return len(data.shape) - len(self.operands[0].example_axes)
 
@@ -96,8 +106,7 @@ class Op(abc.ABC):
         }
 
     def result_shape(self, *arrays: Shaped) -> Shape:
-        batch = arrays[0].shape[: self.batch_rank(arrays[0])]
-        return *batch, *shape_of(self.result_axes, self.sizes(arrays))
+        return *self.batch(arrays), *shape_of(self.result_axes, self.sizes(arrays))
 
     def buffers(self, *arrays: jax.Array) -> Buffers:
         rank, sizes = self.batch_rank(arrays[0]), self.sizes(arrays)

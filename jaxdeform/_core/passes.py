@@ -1,15 +1,19 @@
-"""An op's three passes under one signature, in plain JAX and by native calls.
+"""An op's three passes under one signature: their result types, and their plain JAX forms.
 
 With neither `wanted` nor `moving`, the pass is the forward one.
 - Backward: `wanted` holds the positions of the operands whose gradients are the results, and the
   cotangent follows the operands.
 - Tangent: `moving` holds the positions of the operands that have tangents. Those follow the
-  operands, each shaped as its own.
+  operands, each shaped as its operand.
 
 `mapped` counts the leading batch axes that `vmap` added to the pass. A shared operand has a
 gradient for each index along those, and is broadcast along them only if that gradient is wanted.
+
+Sampled data that `vmap` left unmapped has size 1 along that batch axis, and so has an unmapped
+tangent of it. Along such an axis that is not one of the `mapped`, its gradient is summed.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +23,6 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxdeform._core import sharding, tracing
-from jaxdeform._core.caller import Caller
 from jaxdeform._core.op import Op
 
 Positions = tuple[int, ...]
@@ -33,22 +36,23 @@ def direction(wanted: Wanted, moving: Positions) -> str:
     return "backward" if wanted is not None else "tangent" if moving else "forward"
 
 
-def _gradient_type(operand: Any, data: Any, mapped: int) -> Any:
+def _gradient_type(operand: Any, batched: Any, mapped: int) -> Any:
     spec = PartitionSpec(
-        *data.sharding.spec.partitions[:mapped], *operand.sharding.spec.partitions[mapped:]
+        *batched.sharding.spec.partitions[:mapped], *operand.sharding.spec.partitions[mapped:]
     )
     return operand.update(
-        shape=(*data.shape[:mapped], *operand.shape[mapped:]),
-        sharding=operand.sharding.update(spec=spec),
+        shape=(*batched.shape[:mapped], *operand.shape[mapped:]),
+        sharding=batched.sharding.update(spec=spec),
         weak_type=False,
     )
 
 
 def result_types(*avals: Any, op: Op, wanted: Wanted, mapped: int) -> list[Any]:
+    data, batched = avals[0], avals[op.batch_operand]
     if wanted is not None:
-        return [_gradient_type(avals[i], avals[0], mapped) for i in wanted]
-    data, shape = avals[0], op.result_shape(*avals[: len(op.operands)])
-    spec = sharding.batch_sharding(data, op.batch_rank(data), len(shape))
+        return [_gradient_type(avals[i], batched, mapped) for i in wanted]
+    shape = op.result_shape(*avals[: len(op.operands)])
+    spec = sharding.batch_sharding(batched, op.batch_rank(data), len(shape))
     return [data.update(shape=shape, sharding=spec, weak_type=False)]
 
 
@@ -78,56 +82,63 @@ def _map_large_examples(op: Op, operands: Sequence[Any]) -> jax.Array:
     )
 
 
+def _merge_batch(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    batch = op.batch(operands)
+    rank, merged = len(batch), sharding.fewer_batch_axes(batch)
+    if merged == batch or op.is_elementwise:
+        return operands
+
+    def merge(x: jax.Array) -> jax.Array:
+        axes = x.shape[rank:]
+        if x.shape[:rank] == (1,) * rank:
+            return x.reshape(*[1] * len(merged), *axes)
+        return jnp.broadcast_to(x, (*batch, *axes)).reshape(*merged, *axes)
+
+    return [merge(x) for x in operands]
+
+
+def _share_data(op: Op, *operands: Any) -> jax.Array:
+    """The plain form, under a `vmap` that leaves the data unmapped along each axis it lacks."""
+    for axis, size in enumerate(op.batch(operands)):
+        if operands[0].shape[axis] != size:
+            axes = [axis if x.shape[axis] == size else None for x in operands]
+            arrays = [x if x.shape[axis] == size else x.squeeze(axis) for x in operands]
+            return jax.vmap(functools.partial(_share_data, op), axes, axis)(*arrays)
+    return _map_large_examples(op, _merge_batch(op, operands)).reshape(op.result_shape(*operands))
+
+
 def plain_forward(op: Op, *operands: Any) -> jax.Array:
-    data, shape = operands[0], op.result_shape(*operands)
+    (result,) = result_types(*map(jax.typeof, operands), op=op, wanted=None, mapped=0)
 
     def forward(*arrays: Any) -> jax.Array:
-        if is_empty(arrays) or 0 in shape:
-            return jnp.zeros_like(arrays[0], shape=shape)
-        return _map_large_examples(op, arrays).reshape(shape).astype(data.dtype)
+        if is_empty([*arrays, result]):
+            return jnp.zeros_like(arrays[0], shape=result.shape)
+        return _share_data(op, *arrays).astype(result.dtype)
 
-    return sharding.leave_to_compiler(forward, operands, op.batch_rank(data), len(shape))
+    return sharding.leave_to_compiler(forward, operands, result.sharding)
 
 
-def unshare(arrays: Sequence[Any], op: Op, wanted: Sequence[int], mapped: int) -> list[Any]:
-    """Gives each wanted operand the shape of its gradient."""
-    if not mapped or not (shared := [i for i in wanted if i in op.shared]):
-        return list(arrays)
-    types = {
-        i: _gradient_type(jax.typeof(arrays[i]), jax.typeof(arrays[0]), mapped) for i in shared
-    }
-    copies = [sharding.place(jnp.broadcast_to(arrays[i], t.shape), t) for i, t in types.items()]
-    return replace(arrays, shared, copies)
+def unshare(arrays: Sequence[Any], op: Op, positions: Sequence[int], mapped: int) -> list[Any]:
+    """Gives each operand at these `positions` the shape of its gradient."""
+    batched = jax.typeof(arrays[op.batch_operand])
+    types = [_gradient_type(jax.typeof(arrays[i]), batched, mapped) for i in positions]
+    copies = [sharding.broadcast(arrays[i], t) for i, t in zip(positions, types, strict=True)]
+    return replace(arrays, positions, copies)
 
 
 def plain(*arrays: Any, op: Op, wanted: Wanted, moving: Positions, mapped: int) -> list[jax.Array]:
     positions, count = wanted or moving, len(op.operands)
-    operands, derivatives = unshare(arrays[:count], op, wanted or (), mapped), arrays[count:]
+    operands, derivatives = unshare(arrays[:count], op, wanted or (), mapped), [*arrays[count:]]
+    if 0 in moving:
+        common = sharding.common_type(jax.typeof(operands[0]), jax.typeof(derivatives[0]))
+        operands[0], derivatives[0] = (
+            sharding.broadcast(x[0], common) for x in (operands, derivatives)
+        )
 
     def forward(*chosen: Any) -> jax.Array:
         return plain_forward(op, *replace(operands, positions, chosen))
 
-    chosen = tuple(operands[i] for i in positions)
+    chosen = [operands[i] for i in positions]
     if wanted is not None:
         return list(jax.vjp(forward, *chosen)[1](*derivatives))
     return [jax.jvp(forward, chosen, derivatives)[1] if moving else forward()]
-
-
-def by_native_calls(
-    *arrays: Any, caller: Caller, op: Op, wanted: Wanted, moving: Positions, mapped: int
-) -> list[jax.Array]:
-    types = result_types(*map(jax.typeof, arrays), op=op, wanted=wanted, mapped=mapped)
-    if is_empty([*arrays, *types]):
-        return [jnp.zeros(t.shape, t.dtype) for t in types]
-    count = len(op.operands)
-    operands, derivatives = unshare(arrays[:count], op, wanted or (), mapped), arrays[count:]
-    buffers, roles = op.buffers(*operands), [op.operands[i].role for i in wanted or moving]
-    if wanted is not None:
-        gradients = op.backward(caller, buffers, derivatives[0], roles)
-        results = [gradients[role] for role in roles]
-    elif moving:
-        tangents = op.buffers(*replace(operands, moving, derivatives))
-        results = [op.tangent(caller, buffers, {role: tangents[role] for role in roles})]
-    else:
-        results = [op.forward(caller, buffers)]
-    return [x.reshape(t.shape).astype(t.dtype) for x, t in zip(results, types, strict=True)]

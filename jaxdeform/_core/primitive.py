@@ -1,7 +1,7 @@
 """The one primitive behind every op, with its rules for batching, dead code and lowering.
 
-`jax.interpreters` is outside JAX's compatibility policy. Only this module, `derivatives` and
-`caller` use it.
+`jax.interpreters` is outside JAX's compatibility policy. Only this module, `derivatives`, `naming`
+and `caller` use it.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
 from jax.interpreters import batching, mlir, partial_eval
 
-from jaxdeform._core import passes, sharding
+from jaxdeform._core import native, passes, sharding
 from jaxdeform._core.backends import BACKENDS, Backend
 from jaxdeform._core.caller import Caller
 from jaxdeform._core.op import Op
@@ -46,16 +46,17 @@ _compile_eagerly(op_p, "op", "wanted", "moving", "mapped", "settings")
 def _batch(
     axis: Any, arrays: Any, dims: Any, *, op: Op, mapped: int, **params: Any
 ) -> tuple[Any, Any]:
-    """The mapped axis becomes one more batch axis."""
+    """The mapped axis becomes one more batch axis, of size 1 in what would be costly to copy."""
     if all(dim is None for dim in dims):
         results = op_p.bind(*arrays, op=op, mapped=mapped, **params)
         return results, [None] * len(results)
-    # The operand that each array is, or is the tangent of. The two keep one shape.
+    # The operand that each array is, or is the tangent of.
     owners = [*range(len(op.operands)), *(params["moving"] or [None])]
+    # A shared operand and its tangent keep one shape. Sampled data and its tangent need not.
     shared = set(op.shared) - {i for i, dim in zip(owners, dims, strict=False) if dim is not None}
     arrays = [
         x[None]
-        if owner in shared
+        if owner in shared or (dim is None and owner == 0 != op.batch_operand)
         else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
         for owner, x, dim in zip(owners, arrays, dims, strict=False)
     ]
@@ -118,17 +119,18 @@ def _lower(
     backend = BACKENDS[platform] if platform else unsupported
     run: Callable[..., list[jax.Array]]
     if backend.module is not None:
-        data = ctx.avals_in[0]
+        batch, devices = op.batch(ctx.avals_in), _devices(ctx.module_context.axis_context)
         caller = Caller(
             backend,
             op.name,
             op.version,
             passes.direction(wanted, moving),
-            data.shape[: op.batch_rank(data)],
-            _devices(ctx.module_context.axis_context),
+            batch,
+            devices,
             settings.deterministic_grad or xla_is_deterministic(),
         )
-        run = functools.partial(passes.by_native_calls, caller=caller)
+        parts = sharding.parts_by_axis(ctx.avals_in[op.batch_operand], devices)[: len(batch)]
+        run = functools.partial(native.run_pass, caller=caller, parts=parts)
     elif settings.implementation == "native":
         raise RuntimeError(f'{op.name}: implementation="native" is missing: {backend.why_missing}.')
     else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 MeshAxes = tuple[str, ...]
@@ -57,6 +58,16 @@ def may_be_partitioned() -> bool:
     return jax.device_count() > 1 if mesh.empty else not mesh.are_all_axes_manual
 
 
+def fewer_batch_axes(batch: tuple[int, ...]) -> tuple[int, ...]:
+    """A batch with its axes merged, for plain JAX: XLA's CPU products and sums crash at rank 8.
+
+    Merging a sharded axis into the one before it moves data. So where XLA may split the
+    computation, the second axis stays apart.
+    """
+    kept = 1 if may_be_partitioned() else 0
+    return (*batch[:kept], math.prod(batch[kept:])) if len(batch) > kept + 1 else batch
+
+
 def batch_sharding(x: Any, batch_rank: int, rank: int) -> NamedSharding:
     """The sharding of an array of `rank` axes whose batch is sharded as that of the type `x`."""
     spec = PartitionSpec(*x.sharding.spec.partitions[:batch_rank], *[None] * (rank - batch_rank))
@@ -84,21 +95,31 @@ def vary_alike(operands: Sequence[Any]) -> list[Any]:
     return [vary(x, kind) for x, kind in zip(operands, manual, strict=True)]
 
 
-def place(x: jax.Array, like: Any) -> jax.Array:
-    """`x`, sharded as the type `like` is."""
-    if not like.sharding.mesh.explicit_axes:
+def broadcast(x: jax.Array, like: Any) -> jax.Array:
+    """`x` with the shape and the sharding of the type `like`."""
+    if x.shape == like.shape:
         return x
+    if not like.sharding.mesh.explicit_axes:
+        return jnp.broadcast_to(x, like.shape)
     with _within(like.sharding.mesh):
-        return jax.sharding.reshard(x, like.sharding)
+        return jnp.broadcast_to(x, like.shape, out_sharding=like.sharding)
+
+
+def common_type(x: Any, y: Any) -> Any:
+    """The type to which two types of one rank broadcast."""
+    larger = [(y if size == 1 else x) for size in x.shape]
+    spec = PartitionSpec(*(t.sharding.spec.partitions[axis] for axis, t in enumerate(larger)))
+    mesh = x.sharding.mesh if y.sharding.mesh.empty else y.sharding.mesh
+    shape = tuple(t.shape[axis] for axis, t in enumerate(larger))
+    return x.update(shape=shape, sharding=NamedSharding(mesh, spec))
 
 
 def leave_to_compiler(
-    f: Callable[..., jax.Array], operands: Sequence[Any], batch_rank: int, result_rank: int
+    f: Callable[..., jax.Array], operands: Sequence[Any], result: NamedSharding
 ) -> jax.Array:
     """Calls `f` on a shard's operands with Explicit axes made Auto: gathers have no typing rule."""
     if (mesh := _explicit_mesh(operands)) is None:
         return f(*operands)
-    result = batch_sharding(jax.typeof(operands[0]), batch_rank, result_rank)
     automatic = functools.partial(
         jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=result
     )
@@ -112,6 +133,19 @@ def _parts(mesh: Any, mesh_axes: MeshAxes) -> int:
     return math.prod(mesh.shape[name] for name in mesh_axes)
 
 
+def _mesh_axes(x: Any) -> list[MeshAxes]:
+    """The Explicit mesh axes that cut each axis of the type `x`."""
+    spec = x.sharding.spec.partitions
+    return [part if isinstance(part, tuple) else (part,) if part else () for part in spec]
+
+
+def parts_by_axis(x: Any, devices: int) -> tuple[int, ...]:
+    """The most parts into which XLA may cut each axis of the type `x`, on so many devices."""
+    mesh = x.sharding.mesh
+    automatic = max(devices // _parts(mesh, mesh.explicit_axes), 1)
+    return tuple(_parts(mesh, names) * automatic for names in _mesh_axes(x))
+
+
 def _choose_cuts(
     mesh: Any, operands: Sequence[Any], names: Sequence[Sequence[str]], splits: Sequence[Split]
 ) -> dict[str, MeshAxes]:
@@ -120,9 +154,9 @@ def _choose_cuts(
     taken: set[str] = set()
     for split in splits:
         found = [
-            (size, part if isinstance(part, tuple) else (part,) if part else ())
-            for x, own in zip(map(jax.typeof, operands), names, strict=True)
-            for name, size, part in zip(own, x.shape, x.sharding.spec.partitions, strict=True)
+            (size, mesh_axes)
+            for x, axes in zip(map(jax.typeof, operands), names, strict=True)
+            for name, size, mesh_axes in zip(axes, x.shape, _mesh_axes(x), strict=True)
             if name in split.axes.split()
         ]
         sizes = [split.groups, *(size for size, _ in found)]

@@ -34,8 +34,9 @@ def _node(operator: str, shape: Shape, *inputs: jax.Array, **attributes: Attribu
 
 def forward(op: Op, opset: int, *operands: jax.Array) -> jax.Array:
     data, shape, result = operands[0], op.result_shape(*operands), None
-    if not passes.is_empty(operands) and 0 not in shape:
-        wide, rank = wide_dtype(data.dtype), op.batch_rank(data)
+    wide, rank = wide_dtype(data.dtype), op.batch_rank(data)
+    # The operators would need a copy of unmapped data for each example. Gathers need none.
+    if not passes.is_empty(operands) and 0 not in shape and data.shape[:rank] == shape[:rank]:
         buffers = {
             role: x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]).astype(
                 wide if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype

@@ -77,7 +77,7 @@ class DeformAggregate(SamplingOp):
     window: Window
 
     name = "deform_aggregate"
-    version = 2
+    version = 3
 
     @property
     def result_axes(self) -> str:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core.apply import apply
 from jaxdeform._core.caller import Caller
 from jaxdeform._core.checks import Checks, Sizes, is_static
-from jaxdeform._core.op import Arrays, Buffers, Op, wide_dtype
+from jaxdeform._core.op import Arrays, Buffers, Op, Types, wide_dtype
 from jaxdeform._core.operands import Arguments, Operand, product_of
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Shard, Split
@@ -105,7 +105,7 @@ class DeformConv(Op):
     product: Product
 
     name = "deform_conv"
-    version = 2
+    version = 3
 
     @property
     def result_axes(self) -> str:
@@ -136,10 +136,10 @@ class DeformConv(Op):
         return self._convolution(caller, buffers).forward()
 
     def backward(
-        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, roles: Sequence[str]
+        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
-        cotangent = caller.merge(cotangent, self.window.queries, cotangent.shape[-1])
-        return self._convolution(caller, buffers).backward(cotangent, roles)
+        cotangent = caller.merge(cotangent, buffers["coordinates"].shape[-4], cotangent.shape[-1])
+        return self._convolution(caller, buffers).backward(cotangent, wanted)
 
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
         return self._convolution(caller, buffers).tangent(tangents)

@@ -1,9 +1,7 @@
 """The parametric ReLU."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core.apply import apply
 from jaxdeform._core.caller import Caller, Typed
 from jaxdeform._core.checks import Checks, Sizes, is_integer, is_static
-from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
+from jaxdeform._core.op import Buffers, Op, Shape, Types, wide_dtype
 from jaxdeform._core.operands import Operand
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Split
@@ -96,22 +94,28 @@ class Prelu(Op):
         ]
 
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
-        """The Jacobian in `x` is diagonal, so the backward kernel gives that term too."""
-        x, wide = buffers["x"], wide_dtype(buffers["x"].dtype)
-        terms = []
+        """The Jacobian in `x` is diagonal, so the backward kernel gives that term too.
+
+        It rounds to x's dtype, so it gets wide operands if the slope's term is still to be added.
+        """
+        x = buffers["x"]
+        if "slope" not in tangents:
+            return self.backward(caller, buffers, tangents["x"], {"x": x})["x"]
+        x = x.astype(wide_dtype(x.dtype))
+        tangent = jnp.where(
+            x > 0, 0, x * self._along_channels(tangents["slope"].astype(x.dtype), x)
+        )
         if "x" in tangents:
-            terms += [self.backward(caller, buffers, tangents["x"], ["x"])["x"].reshape(x.shape)]
-        if "slope" in tangents:
-            slope = self._along_channels(tangents["slope"].astype(wide), x)
-            terms += [jnp.where(x > 0, 0, x.astype(wide) * slope)]
-        return functools.reduce(jnp.add, (term.astype(wide) for term in terms))
+            wide = {"x": tangents["x"].astype(x.dtype)}
+            tangent += self.tangent(caller, {**buffers, "x": x}, wide).reshape(x.shape)
+        return tangent
 
     def forward(self, caller: Caller, buffers: Buffers) -> jax.Array:
         layout = _Layout.of(caller, self, buffers["x"], buffers["slope"])
         return layout.call({}, {"output": layout.x})["output"]
 
     def backward(
-        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, roles: Sequence[str]
+        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
         layout = _Layout.of(caller, self, buffers["x"], buffers["slope"])
         results: dict[str, tuple[str, Typed]] = {
@@ -119,10 +123,10 @@ class Prelu(Op):
             "slope": ("slope_sums", layout.sums()),
         }
         values = layout.call(
-            {"cotangent": cotangent.reshape(layout.x.shape)}, dict(results[role] for role in roles)
+            {"cotangent": cotangent.reshape(layout.x.shape)}, dict(results[role] for role in wanted)
         )
-        gradients = dict(zip(roles, values.values(), strict=True))
-        if "slope" in roles:
+        gradients = dict(zip(wanted, values.values(), strict=True))
+        if "slope" in wanted:
             sums = gradients["slope"].sum((-3, -1))
             sums = sums.reshape(*sums.shape[:-1], *layout.slope_axes).sum((-3, -1))
             gradients["slope"] = sums.sum(layout.caller.shared_axes(buffers["slope"]))
@@ -183,7 +187,7 @@ class _Layout:
         pieces = (inner + self.part_length - 1) // self.part_length
         return self.caller.empty(self.slope.dtype, parts, width, pieces)
 
-    def call(self, operands: Buffers, results: Mapping[str, Typed]) -> Buffers:
+    def call(self, operands: Buffers, results: Types) -> Buffers:
         return self.caller.call(
             {"x": self.x, "slope": self.slope, **operands},
             results,

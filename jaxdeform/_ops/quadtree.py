@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdeform._core.apply import apply
 from jaxdeform._core.caller import Caller
 from jaxdeform._core.checks import Checks, Sizes
-from jaxdeform._core.op import Buffers, Op, wide_dtype
+from jaxdeform._core.op import Buffers, Op, Types, wide_dtype
 from jaxdeform._core.operands import Arguments, Operand
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Split
 from jaxdeform._sampling import plain
-from jaxdeform._sampling.calls import Sampling, SamplingOp
+from jaxdeform._sampling.calls import Sampling, SamplingOp, merge_axes
 
 _INDEX = Operand("index", "... N K H", "coordinates", kind="integers")
 _VALUE = Operand("value", "... S H D", "data", kind="data")
@@ -117,6 +116,12 @@ def _heads_first(x: jax.Array, rank: int) -> jax.Array:
     return jnp.moveaxis(x, -1, 1 - rank)
 
 
+def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Of `[..., N, H, *, *]`. Merging `N` and `H` keeps XLA further from its limit on rank."""
+    merged = (merge_axes(x, x.ndim - 4, x.ndim - 2) for x in (a.astype(b.dtype), b))
+    return jnp.matmul(*merged, precision="highest").reshape(*a.shape[:-1], b.shape[-1])
+
+
 @dataclasses.dataclass(frozen=True)
 class QuadtreeAggregate(SamplingOp):
     name = "quadtree_aggregate"
@@ -124,8 +129,7 @@ class QuadtreeAggregate(SamplingOp):
 
     def plain(self, buffers: Buffers) -> jax.Array:
         def aggregate(rows: jax.Array, index: jax.Array, score: jax.Array) -> jax.Array:
-            selected = plain.take_rows(rows, index)
-            return jnp.matmul(score.astype(rows.dtype), selected, precision="highest")
+            return _matmul(score, plain.take_rows(rows, index))
 
         index, score = _heads_first(buffers["coordinates"], 3), _heads_first(buffers["weights"], 4)
         return plain.map_heads(
@@ -148,8 +152,7 @@ class QuadtreeScore(Op):
 
     def plain(self, buffers: Buffers) -> jax.Array:
         def score(rows: jax.Array, index: jax.Array, query: jax.Array) -> jax.Array:
-            selected = plain.take_rows(rows, index).swapaxes(-1, -2)
-            scores = jnp.matmul(query.astype(rows.dtype), selected, precision="highest")
+            scores = _matmul(query, plain.take_rows(rows, index).swapaxes(-1, -2))
             inside = (index >= 0) & (index < rows.shape[-3])
             return jnp.where(inside[..., None, :], scores, 0)
 
@@ -177,7 +180,7 @@ class QuadtreeScore(Op):
         return _sampling(caller, selection, query.shape[-3]).dot(query, scores)
 
     def backward(
-        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, roles: Sequence[str]
+        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
         selection, query = (
             {role: buffers[role] for role in ("data", "coordinates")},
@@ -185,6 +188,8 @@ class QuadtreeScore(Op):
         )
         sampling = _sampling(caller, {**selection, "weights": cotangent}, query.shape[-3])
         return {
-            role: sampling.gradients(query, [role])[role] if role == "data" else sampling.gather()
-            for role in roles
+            role: sampling.gradients(query, {role: x})[role]
+            if role == "data"
+            else sampling.gather()
+            for role, x in wanted.items()
         }

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdeform._core import sharding, tracing
-from jaxdeform._core.apply import name_result
 from jaxdeform._core.checks import Checks
+from jaxdeform._core.naming import name_result
 from jaxdeform._core.op import wide_dtype
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
@@ -72,7 +72,7 @@ def quadtree_attention(
     elif variant == "A":
         check.fail("level_weights", 'be None with variant "A"', level_weights)
     elif isinstance(level_weights, Sequence):
-        level_weights = jnp.asarray(jax.device_put(list(level_weights)), float)
+        level_weights = jnp.asarray([jax.device_put(weight) for weight in level_weights], float)
     level_weights = check.floats("level_weights", level_weights)
     check.shape("level_weights", level_weights, "L", {"L": count})
     tree = Quadtree(check.counts("top_k", top_k, count - 1), variant, settings)
@@ -221,11 +221,18 @@ def _attend(tree: Quadtree, weights: jax.Array, *pyramids: list[jax.Array]) -> j
     arrays, structure = jax.tree.flatten(pyramids)
     rank = arrays[0].ndim
 
-    def attend(*own: jax.Array) -> jax.Array:
-        return tree.attend(own[-1], *jax.tree.unflatten(structure, own[:-1]))
+    def attend(*leaves: jax.Array) -> jax.Array:
+        batch = leaves[0].shape[:-4]
+        maps = [x.reshape(*sharding.fewer_batch_axes(batch), *x.shape[-4:]) for x in leaves[:-1]]
+        result = tree.attend(leaves[-1], *jax.tree.unflatten(structure, maps))
+        return result.reshape(*batch, *result.shape[-4:])
+
+    def on_one_shard(_: sharding.Shard, *leaves: jax.Array) -> jax.Array:
+        spec = sharding.batch_sharding(jax.typeof(leaves[0]), rank - 4, rank)
+        return sharding.leave_to_compiler(attend, leaves, spec)
 
     result = sharding.map_shards(
-        lambda _, *own: sharding.leave_to_compiler(attend, own, rank - 4, rank),
+        on_one_shard,
         [*arrays, weights],
         [*(layout for layout in _LAYOUTS.values() for _ in pyramids[0]), "L"],
         "... Yq Xq H Dv",

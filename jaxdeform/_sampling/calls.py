@@ -3,21 +3,19 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jaxdeform._core.caller import Attribute, Caller, Typed
-from jaxdeform._core.op import Buffers, Op, wide_dtype
+from jaxdeform._core.op import Buffers, Op, Types, wide_dtype
 from jaxdeform._core.strategies import Scatter
 from jaxdeform._sampling import atomics
 from jaxdeform._sampling.flat_sort import sort_by_row
 
 # Sorted boxes that one GPU thread sums. Longer chunks leave fewer carries, and fewer threads.
 SORTED_CHUNK = 64
-
-Results = Mapping[str, Typed]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,22 +55,22 @@ class Sampling:
         return self._call_backward(vectors, {"weights_grad": dots})["weights_grad"]
 
     def gradients(
-        self, cotangent: jax.Array, roles: Sequence[str], sums: jax.Array | None = None
+        self, cotangent: jax.Array, wanted: Types, sums: jax.Array | None = None
     ) -> Buffers:
         """Of "data", "coordinates" or "weights". A GPU can add the data's to wide `sums`."""
-        results = {f"{role}_grad": self.buffers[role] for role in roles if role != "data"}
-        if "data" in roles:
+        results = {f"{role}_grad": x for role, x in wanted.items()}
+        if "data" in wanted:
             values = _SCATTERS[self.caller.scatter](self, cotangent, results, sums)
         else:
             values = self._call_backward(cotangent, results)
-        return {role: values[f"{role}_grad"] for role in roles}
+        return {role: values[f"{role}_grad"] for role in wanted}
 
     def _vector_axes(self) -> tuple[int, ...]:
         count = self.queries * (self.samples if self.columns else self.siblings)
         return (count, *self.buffers["data"].shape[-2:])
 
     def _call_backward(
-        self, cotangent: jax.Array, results: Results, more: Buffers | None = None, **options: int
+        self, cotangent: jax.Array, results: Types, more: Buffers | None = None, **options: int
     ) -> Buffers:
         cotangent = self.caller.merge(cotangent, *self._vector_axes())
         operands = {**self.buffers, "cotangent": cotangent, **(more or {})}
@@ -83,22 +81,23 @@ class Sampling:
         return self.queries * self.samples * self.boxes
 
     def _scatter_by_owners(
-        self, cotangent: jax.Array, results: Results, sums: jax.Array | None
+        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
     ) -> Buffers:
         assert sums is None  # An owner starts from zeros.
-        return self._call_backward(cotangent, {"data_grad": self.buffers["data"], **results})
+        return self._call_backward(cotangent, results)
 
     def _scatter_by_atomics(
-        self, cotangent: jax.Array, results: Results, sums: jax.Array | None
+        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
     ) -> Buffers:
-        caller, data = self.caller, self.buffers["data"]
+        caller, data, gradient = self.caller, self.buffers["data"], results["data_grad"]
         kind = atomics.choose(
             caller, data, self._boxes_per_head * self.corners, self.queries_are_pixels
         )
-        wide = caller.empty(wide_dtype(data.dtype), *data.shape[-3:])
-        if kind == "sparse" and sums is None:
+        wide = jax.ShapeDtypeStruct(gradient.shape, wide_dtype(data.dtype))
+        is_like_data = gradient.dtype == data.dtype and gradient.shape[:-3] == caller.batch
+        if kind == "sparse" and sums is None and is_like_data:
             scratch = {"sums": wide, "touched": caller.empty(bool, *data.shape[-3:-1])}
-            return self._call_backward(cotangent, {**results, "data_grad": data, **scratch})
+            return self._call_backward(cotangent, {**results, **scratch})
         options = {}
         if kind == "merged" and isinstance(self.samples, int):
             options["merged_samples"] = self.samples_per_image or self.samples
@@ -106,7 +105,7 @@ class Sampling:
         return self._call_backward(cotangent, {**results, "data_grad": wide}, initial, **options)
 
     def _scatter_in_order(
-        self, cotangent: jax.Array, results: Results, sums: jax.Array | None
+        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
     ) -> Buffers:
         """Lists the entries, sorts them by row, and sums each row's in that order."""
         caller, data, count = self.caller, self.buffers["data"], self._boxes_per_head
@@ -116,7 +115,10 @@ class Sampling:
             "targets": caller.empty(jnp.int32, heads, count, self.corners),
             "coefficients": caller.empty(wide, heads, count, self.corners * self.siblings),
         }
-        values = self._call_backward(cotangent, {**results, **entries})
+        others = {name: x for name, x in results.items() if name != "data_grad"}
+        if sums is None and results["data_grad"].dtype != data.dtype:  # It widens only to add.
+            sums = jnp.zeros(results["data_grad"].shape, wide)
+        values = self._call_backward(cotangent, {**others, **entries})
         keys, order, key_bits = sort_by_row(caller, values["keys"], rows)
         slots, chunks = jax.core.min_dim(rows, count), (count + SORTED_CHUNK - 1) // SORTED_CHUNK
         scattered = dataclasses.replace(caller, handler="sorted_scatter", version=2).call(
@@ -129,7 +131,7 @@ class Sampling:
                 **({} if sums is None else {"data_grad": sums}),
             },
             {
-                "data_grad": data if sums is None else sums,
+                "data_grad": results["data_grad"] if sums is None else sums,
                 "first_parts": caller.empty(wide, heads, slots, self.corners, channels),
                 "carries": caller.empty(wide, heads, chunks, self.corners, channels),
                 "starts": caller.empty(jnp.int32, heads, rows),
@@ -141,7 +143,7 @@ class Sampling:
         return {**values, **scattered}
 
 
-_SCATTERS: dict[Scatter, Callable[[Sampling, jax.Array, Results, jax.Array | None], Buffers]] = {
+_SCATTERS: dict[Scatter, Callable[[Sampling, jax.Array, Types, jax.Array | None], Buffers]] = {
     "owned": Sampling._scatter_by_owners,
     "atomic": Sampling._scatter_by_atomics,
     "sorted": Sampling._scatter_in_order,
@@ -158,9 +160,9 @@ class SamplingOp(Op):
         return self.sampling(caller, buffers).gather()
 
     def backward(
-        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, roles: Sequence[str]
+        self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
-        return self.sampling(caller, buffers).gradients(cotangent, roles)
+        return self.sampling(caller, buffers).gradients(cotangent, wanted)
 
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
         return self.sampling(caller, buffers).gather(tangents)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxdeform._core.caller import Caller, Typed
 from jaxdeform._core.checks import Checks, is_static
-from jaxdeform._core.op import Buffers, wide_dtype
+from jaxdeform._core.op import Buffers, Types, wide_dtype
 from jaxdeform._sampling.calls import Sampling
 from jaxdeform._sampling.geometry import with_rank
 from jaxdeform._sampling.windows import Window
@@ -95,6 +95,10 @@ class ColumnChunks:
     def kernel(self) -> jax.Array:
         return self.buffers["kernel"]
 
+    @property
+    def queries(self) -> int:
+        return self.buffers["coordinates"].shape[-4]
+
     def forward(self) -> jax.Array:
         return self._sum_of_products([({}, self.kernel)])
 
@@ -114,12 +118,12 @@ class ColumnChunks:
                 output, functools.reduce(jnp.add, products).astype(output.dtype), first
             )
 
-        shape = (*self.caller.batch, self.window.queries, self.kernel.shape[-1])
+        shape = (*self.caller.batch, self.queries, self.kernel.shape[-1])
         return self._loop(step, jnp.zeros(shape, self.x.dtype))
 
-    def backward(self, cotangent: jax.Array, roles: Sequence[str]) -> dict[str, jax.Array]:
+    def backward(self, cotangent: jax.Array, wanted: Types) -> dict[str, jax.Array]:
         kernel, wide = self.kernel.astype(self.x.dtype), wide_dtype(self.x.dtype)
-        sampled = [role for role in roles if role != "kernel"]
+        sampled = [role for role in wanted if role != "kernel"]
 
         def step(
             first: Any, is_new: jax.Array, totals: dict[str, jax.Array]
@@ -128,21 +132,24 @@ class ColumnChunks:
             features = jnp.where(
                 with_rank(is_new[:, None], cotangent.ndim), self._take(cotangent, first), 0
             )
-            if "kernel" in roles:
+            if "kernel" in wanted:
                 totals["kernel"] += self._kernel_gradients(self._columns(sampling), features)
             if sampled:
                 columns = self.product.columns(features, kernel).astype(self.x.dtype)
-                for role, value in sampling.gradients(columns, sampled, totals.get("data")).items():
+                types = self._chunk({role: totals[role] for role in sampled}, first)
+                for role, value in sampling.gradients(columns, types, totals.get("data")).items():
                     totals[role] = (
                         value if role == "data" else self._put(totals[role], value, first)
                     )
             return totals
 
-        summed = {"data": self.x.shape, "kernel": (*self._blocks, *kernel.shape[-3:])}
-        zeros = {role: jnp.zeros(shape, wide) for role, shape in summed.items() if role in roles}
-        zeros |= {role: jnp.zeros_like(self.buffers[role]) for role in roles if role not in summed}
+        zeros = {role: jnp.zeros(x.shape, x.dtype) for role, x in wanted.items()}
+        if "data" in wanted:
+            zeros["data"] = zeros["data"].astype(wide)
+        if "kernel" in wanted:
+            zeros["kernel"] = jnp.zeros((*self._blocks, *kernel.shape[-3:]), wide)
         totals = self._loop(step, zeros)
-        if "kernel" in roles:
+        if "kernel" in wanted:
             totals["kernel"] = totals["kernel"].sum(self.caller.shared_axes(kernel))
         return totals
 
@@ -153,7 +160,7 @@ class ColumnChunks:
         One for each device that may hold a part of that axis, so that their sum across devices
         comes once, after the loop.
         """
-        devices = 1 if self._size == self.window.queries else self.caller.devices
+        devices = 1 if self._size == self.queries else self.caller.devices
         return tuple(
             math.gcd(size, devices) if kernels == 1 and isinstance(size, int) else kernels
             for size, kernels in zip(self.caller.batch, self.kernel.shape, strict=False)
@@ -179,7 +186,7 @@ class ColumnChunks:
         examples = -(-self.caller.examples() // self.caller.devices)
         channels = self.x.shape[-2] * self.x.shape[-1]
         pixel_bytes = examples * self.window.taps * channels * self.x.dtype.itemsize
-        queries, most = self.window.queries, max(CHUNK_BYTES // pixel_bytes, 1)
+        queries, most = self.queries, max(CHUNK_BYTES // pixel_bytes, 1)
         if not is_static(queries):
             return jax.core.min_dim(queries, most)
         steps = -(-queries // most)
@@ -191,7 +198,7 @@ class ColumnChunks:
         The last chunk starts early rather than running short, so nothing is padded. It goes first,
         so that what it writes for the pixels of its neighbour is overwritten.
         """
-        size, queries = self._size, self.window.queries
+        size, queries = self._size, self.queries
         steps = -(-queries // size)
 
         def body(i: Any, state: Any) -> Any:

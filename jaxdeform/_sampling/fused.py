@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxdeform._core.caller import Caller, Typed
+from jaxdeform._core.caller import Caller
 from jaxdeform._core.checks import is_static
-from jaxdeform._core.op import Buffers, Shape, wide_dtype
+from jaxdeform._core.op import Buffers, Shape, Types, wide_dtype
+from jaxdeform._core.runs import Runs
 from jaxdeform._sampling.calls import as_tangents
 from jaxdeform._sampling.columns import Product, product_rule
 from jaxdeform._sampling.windows import Window
@@ -22,8 +22,8 @@ SMALL_KERNEL = 1 << 18
 
 @dataclasses.dataclass(frozen=True)
 class FusedConvolution:
-    """The handler lets a run of examples share a kernel, but XLA only splits axes that all buffers
-    have. So the calls' batch is `[*blocks, *runs]`, and the kernel's `[*blocks, 1, ...]`."""
+    """The handler lets consecutive examples share a kernel. So the calls' batch is that of `Runs`,
+    `[*blocks, *lengths]`, and the kernel's is `[*blocks, 1, ...]`."""
 
     caller: Caller
     window: Window
@@ -41,20 +41,24 @@ class FusedConvolution:
         ]
         return functools.reduce(jnp.add, terms)
 
-    def backward(self, cotangent: jax.Array, roles: Sequence[str]) -> Buffers:
+    def backward(self, cotangent: jax.Array, wanted: Types) -> Buffers:
         operands = self._operands(self.buffers)
-        results = {f"{role}_grad": operands[role] for role in roles}
-        values = self._call({**operands, "cotangent": self._to_runs(cotangent)}, results)
-        gradients = {role: values[f"{role}_grad"] for role in roles}
+        results = {
+            f"{role}_grad": operands[role] if role == "kernel" else jax.eval_shape(self._split, x)
+            for role, x in wanted.items()
+        }
+        values = self._call({**operands, "cotangent": self._split(cotangent)}, results)
+        gradients = {role: values[f"{role}_grad"] for role in wanted}
         return {
-            role: self._add_blocks(x) if role == "kernel" else self._from_runs(x)
+            role: self._add_blocks(x) if role == "kernel" else self._join(x, wanted[role].shape)
             for role, x in gradients.items()
         }
 
     def _convolve(self, buffers: Buffers, dtype: DTypeLike) -> jax.Array:
-        shape = (*self._batch, self.window.queries, buffers["kernel"].shape[-1])
-        results = {"output": jax.ShapeDtypeStruct(shape, dtype)}
-        return self._from_runs(self._call(self._operands(buffers), results)["output"])
+        axes = buffers["coordinates"].shape[-4], buffers["kernel"].shape[-1]
+        results = {"output": jax.ShapeDtypeStruct((*self._batch, *axes), dtype)}
+        output = self._call(self._operands(buffers), results)["output"]
+        return self._join(output, (*self.caller.batch, *axes))
 
     @functools.cached_property
     def _blocks(self) -> Shape:
@@ -75,41 +79,36 @@ class FusedConvolution:
         )
 
     @functools.cached_property
-    def _runs(self) -> Shape:
-        """The examples of a block, or nothing if the blocks are whole leading axes as they are."""
+    def _runs(self) -> Runs | None:
+        """`None` if the blocks are whole leading axes as they are."""
         batch, blocks = self.caller.batch, self._blocks
         if any(blocks == batch[:n] + (1,) * (len(batch) - n) for n in range(len(batch) + 1)):
-            return ()
-        return tuple(size // count for size, count in zip(batch, blocks, strict=True))
+            return None
+        return Runs(batch, blocks)
 
     @property
     def _batch(self) -> Shape:
-        return (*self._blocks, *self._runs) if self._runs else self.caller.batch
+        return (*self._blocks, *self._runs.lengths) if self._runs else self.caller.batch
 
-    def _to_runs(self, x: jax.Array) -> jax.Array:
-        if not (rank := len(self._runs)):
-            return x
-        x = x.reshape(*sum(zip(self._blocks, self._runs, strict=True), ()), *x.shape[rank:])
-        return jnp.moveaxis(x, range(0, 2 * rank, 2), range(rank))
+    def _split(self, x: jax.Array) -> jax.Array:
+        return self._runs.split(x) if self._runs else x
 
-    def _from_runs(self, x: jax.Array) -> jax.Array:
-        if not (rank := len(self._runs)):
-            return x
-        x = jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2))
-        return x.reshape(*self.caller.batch, *x.shape[2 * rank :])
+    def _join(self, x: jax.Array, shape: Shape) -> jax.Array:
+        return self._runs.join(x, shape) if self._runs else x
 
     def _add_blocks(self, gradients: jax.Array) -> jax.Array:
         gradients = gradients.reshape(*self._blocks, *gradients.shape[-3:])
         return gradients.sum(self.caller.shared_axes(self.buffers["kernel"]))
 
     def _operands(self, buffers: Buffers) -> Buffers:
-        others = {role: self._to_runs(x) for role, x in buffers.items() if role != "kernel"}
+        others = {role: self._split(x) for role, x in buffers.items() if role != "kernel"}
         kernel = buffers["kernel"].astype(wide_dtype(others["data"].dtype))
         matrix = kernel.shape[-3:]
         kernel = jnp.broadcast_to(kernel, (*self._blocks, *matrix))
-        return {**others, "kernel": kernel.reshape(*self._blocks, *[1] * len(self._runs), *matrix)}
+        ones = [1] * (len(self._batch) - len(self._blocks))
+        return {**others, "kernel": kernel.reshape(*self._blocks, *ones, *matrix)}
 
-    def _call(self, operands: Buffers, results: Mapping[str, Typed]) -> Buffers:
+    def _call(self, operands: Buffers, results: Types) -> Buffers:
         caller = dataclasses.replace(self.caller, batch=self._batch)
         attributes = self.window.sampling(caller, operands, columns=True).attributes
         return caller.call(operands, results, **attributes, feature_groups=self.product.groups)

@@ -1,0 +1,52 @@
+"""Names results for the policies of `jax.checkpoint`, without breaking `linear_transpose`.
+
+JAX cannot transpose `checkpoint_name`, so it must be out of the way when a function is transposed.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxdeform._core import tracing
+
+
+def name_result(result: jax.Array, name: str) -> jax.Array:
+    """Lets a policy save one op's results by `name`, or those of all ops by "jaxdeform"."""
+    if tracing.portable.value:
+        return result
+    if getattr(jax.config, "jax_remat3", True):
+        return named_p.bind(result, _with_names(result, name))
+    return _name_when_differentiated(result, name)
+
+
+def _with_names(result: jax.Array, name: str) -> jax.Array:
+    return checkpoint_name(checkpoint_name(result, name), "jaxdeform")
+
+
+# By default, JAX applies a policy to the differentiated function. So the JVP rule names the result.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _name_when_differentiated(result: jax.Array, name: str) -> jax.Array:
+    return result
+
+
+_name_when_differentiated.defjvp(lambda name, x, tangent: (_with_names(x[0], name), tangent[0]))
+
+
+def _batch(arrays: Any, dims: Any) -> tuple[jax.Array, int]:
+    return named_p.bind(*arrays), dims[1]
+
+
+# Under JAX_REMAT3, it applies a policy before differentiating, so the names must be there already.
+# This primitive takes a result and its named copy, and gives the copy. Partial evaluation, with
+# which `linear_transpose` traces, gets the result instead, and the names become dead code.
+named_p = Primitive("jaxdeform_named")
+named_p.def_impl(lambda result, named: named)
+named_p.def_abstract_eval(lambda result, named: named)
+mlir.register_lowering(named_p, lambda ctx, result, named: [named])
+batching.primitive_batchers[named_p] = _batch
+ad.primitive_jvps[named_p] = lambda primals, tangents: (primals[1], tangents[0])
+partial_eval.custom_partial_eval_rules[named_p] = lambda trace, result, named: result

@@ -1,0 +1,111 @@
+"""An op's three passes by native calls, under the signature that `passes` describes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdeform._core import passes
+from jaxdeform._core.caller import Caller
+from jaxdeform._core.checks import is_static
+from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
+from jaxdeform._core.operands import Operand
+from jaxdeform._core.passes import Positions, Wanted
+from jaxdeform._core.runs import Runs
+
+
+def run_pass(
+    *arrays: Any,
+    caller: Caller,
+    parts: Shape,
+    op: Op,
+    wanted: Wanted,
+    moving: Positions,
+    mapped: int,
+) -> list[jax.Array]:
+    """`parts` holds the most parts into which XLA may cut each batch axis."""
+    types = passes.result_types(*map(jax.typeof, arrays), op=op, wanted=wanted, mapped=mapped)
+    if passes.is_empty([*arrays, *types]):
+        return [jnp.zeros(t.shape, t.dtype) for t in types]
+    count, positions = len(op.operands), wanted or moving
+    operands = passes.unshare(arrays[:count], op, [i for i in wanted or () if i], mapped)
+    derivatives = types if wanted else arrays[count:]
+    of_data = [derivatives[0]] if 0 in positions else []
+    fold = _Fold.plan(op, caller.batch, parts, [*of_data, *(operands[i] for i in (0, *op.shared))])
+    caller = dataclasses.replace(caller, batch=fold.runs.blocks)
+    buffers, roles = fold.buffers(operands), [op.operands[i].role for i in positions]
+
+    if wanted is not None:
+        shapes: dict[str, Any] = {role: buffers[role] for role in roles}
+        if "data" in roles:
+            shapes["data"] = fold.data_gradient(caller, types[0].shape, buffers["data"])
+        gradients = op.backward(caller, buffers, fold.queries(arrays[count]), shapes)
+        results = [
+            fold.unfold_gradient(op.operands[i], gradients[role], t.shape)
+            for i, role, t in zip(wanted, roles, types, strict=True)
+        ]
+    elif moving:
+        tangents = fold.buffers(passes.replace(operands, moving, derivatives))
+        tangent = op.tangent(caller, buffers, {role: tangents[role] for role in roles})
+        results = [fold.runs.join(tangent, types[0].shape)]
+    else:
+        results = [fold.runs.join(op.forward(caller, buffers), types[0].shape)]
+    return [x.astype(t.dtype) for x, t in zip(results, types, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fold:
+    """Turns examples that share the data into one example with all of their queries.
+
+    That needs them to share the data's derivative and the shared operands too. Along any other
+    axis that the data lacks, the kernels broadcast it themselves.
+    """
+
+    op: Op
+    runs: Runs
+    is_sharded: bool
+
+    @classmethod
+    def plan(cls, op: Op, batch: Shape, parts: Shape, not_by_query: list[Any]) -> "_Fold":
+        def blocks(axis: int, size: int) -> int:
+            if any(x.shape[axis] != 1 for x in not_by_query):
+                return size
+            if is_static(size):
+                return math.gcd(size, parts[axis])
+            return size if parts[axis] > 1 else 1
+
+        runs = Runs(batch, tuple(blocks(axis, size) for axis, size in enumerate(batch)))
+        return cls(op, runs, is_sharded=math.prod(parts) > 1)
+
+    def queries(self, x: jax.Array) -> jax.Array:
+        """`[*batch, Q, ...]` as `[*blocks, length of a run * Q, ...]`."""
+        if self.runs.blocks == self.runs.batch:
+            return x
+        queries, *rest = x.shape[len(self.runs.batch) :]
+        queries *= math.prod(self.runs.lengths)
+        return self.runs.split(x).reshape(*self.runs.blocks, queries, *rest)
+
+    def buffers(self, operands: list[jax.Array]) -> Buffers:
+        (role, data), *others = self.op.buffers(*operands).items()
+        if self.is_sharded:  # XLA splits only the axes that all buffers have in full.
+            data = jnp.broadcast_to(data, (*self.runs.blocks, *data.shape[len(self.runs.blocks) :]))
+        return {role: data} | {
+            role: x if i in self.op.shared else self.queries(x)
+            for i, (role, x) in enumerate(others, 1)
+        }
+
+    def data_gradient(self, caller: Caller, shape: Shape, data: jax.Array) -> jax.ShapeDtypeStruct:
+        """The type in which the kernels give a gradient that is to end up with `shape`."""
+        batch, axes = shape[: len(caller.batch)], data.shape[len(caller.batch) :]
+        # The sorted scatter writes each example's rows once, so examples cannot share them.
+        if batch != caller.batch and (self.is_sharded or caller.scatter == "sorted"):
+            return caller.empty(wide_dtype(data.dtype), *axes)
+        return jax.ShapeDtypeStruct((*batch, *axes), data.dtype)
+
+    def unfold_gradient(self, operand: Operand, x: jax.Array, shape: Shape) -> jax.Array:
+        if operand.role == "data":
+            axes = [axis for axis in range(len(self.runs.batch)) if x.shape[axis] != shape[axis]]
+            return jax.lax.reduce_sum(x, axes).reshape(shape)
+        return x.reshape(shape) if operand.is_shared else self.runs.join(x, shape)
