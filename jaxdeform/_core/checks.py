@@ -41,9 +41,11 @@ def to_int32(x: Any) -> Any:
     """Narrows integers of any type by saturation, so that one out of range stays out of range."""
     if x.dtype == np.int32:
         return x
-    own = jnp.iinfo(x.dtype)
-    low, high = (np.array(n, x.dtype) for n in (max(own.min, _INT32.min), min(own.max, _INT32.max)))
-    return x.clip(low, high).astype(np.int32)
+    limits = jnp.iinfo(x.dtype)
+    if limits.bits < 32:  # These all fit, and onnxruntime cannot clip 16-bit integers.
+        return x.astype(np.int32)
+    low, high = max(limits.min, _INT32.min), min(limits.max, _INT32.max)
+    return x.clip(np.array(low, x.dtype), np.array(high, x.dtype)).astype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Checks:
         return x if x.dtype in _KERNEL_FLOATS else x.astype(np.float32)
 
     def warn_if_coarse(self, name: str, x: Any) -> None:
-        """For normalised coordinates, of which bfloat16 has only 128 between 0.5 and 1."""
+        """bfloat16 has only 128 coordinates between the middle of an image and its far edge."""
         if x.dtype.itemsize < 4:
             warnings.warn(
                 f"{self.function}: {name} in {x.dtype} cannot tell nearby pixels apart. Compute "
@@ -137,6 +139,12 @@ class Checks:
     def choice(self, name: str, value: Any, choices: Sequence[Any]) -> None:
         if not isinstance(value, str | bool | np.bool_ | None) or value not in choices:
             self.fail(name, f"be one of {', '.join(map(repr, choices))}", repr(value))
+
+    def method(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
+        """One of `choices`. Either of "linear" and "bilinear" stands for the one among them."""
+        ours, other = ("linear", "bilinear") if "linear" in choices else ("bilinear", "linear")
+        self.choice(name, value, [*choices, other])
+        return ours if value == other else value
 
     def count(self, name: str, value: Any, minimum: int = 1) -> int:
         if not is_integer(value) or not minimum <= value <= _INT32.max:

@@ -15,7 +15,7 @@ from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._sampling import geometry, levels
 from jaxdeform._sampling.level_table import Shapes, Starts
 
-Method = Literal["bilinear", "discrete"]
+Method = Literal["bilinear", "linear", "discrete"]
 METHODS = ("bilinear", "discrete")
 
 
@@ -53,8 +53,8 @@ def deform_attention(
         `L, P` in the locations and the weights.
       query_mask: `[..., Q]` booleans. A `False` query gives zeros, adds no gradient and costs no
         sampling, whatever its locations and weights hold.
-      method: `"discrete"` reads the one pixel `clamp(trunc(x * width + 0.5))`, as RT-DETRv2 can.
-        The locations' gradient is then zero.
+      method: `"bilinear"` (or `"linear"`); or `"discrete"`, which reads the one pixel
+        `clamp(trunc(x * width + 0.5))`, as RT-DETRv2 can, and gives the locations a zero gradient.
       implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
       deterministic_grad: whether gradients on a GPU have the same bits on every run.
 
@@ -63,7 +63,7 @@ def deform_attention(
     """
     check = Checks("deform_attention")
     settings = Settings.resolve(check, implementation, deterministic_grad)
-    check.choice("method", method, METHODS)
+    method = check.method("method", method, METHODS)
     locations = check.floats("sampling_locations", sampling_locations)
     arguments, static_levels = levels.check_arguments(
         check,

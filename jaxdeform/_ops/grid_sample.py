@@ -1,16 +1,19 @@
 """PyTorch's `grid_sample`, over `sample`."""
 
+import math
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdeform._core.checks import Checks, Sizes
-from jaxdeform._core.op import wide_dtype
+from jaxdeform._core import tracing
+from jaxdeform._core.apply import apply
+from jaxdeform._core.checks import Checks, Sizes, is_static
+from jaxdeform._core.op import Shape, wide_dtype
 from jaxdeform._core.settings import Implementation, Settings
-from jaxdeform._ops.sample import sample
-from jaxdeform._sampling.geometry import IMAGE_AXES, Method, Padding
+from jaxdeform._ops.sample import Sample
+from jaxdeform._sampling.geometry import IMAGE_AXES, INTERPOLANTS, Method, Padding
 from jaxdeform._sampling.windows import OUTPUT_AXES
 
 _METHODS: dict[str, Method] = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
@@ -19,7 +22,7 @@ _METHODS: dict[str, Method] = {"bilinear": "linear", "nearest": "nearest", "bicu
 def grid_sample(
     input: ArrayLike,
     grid: ArrayLike,
-    mode: Literal["bilinear", "nearest", "bicubic"] = "bilinear",
+    mode: Literal["bilinear", "linear", "nearest", "bicubic"] = "bilinear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
     align_corners: bool | None = False,
     *,
@@ -31,7 +34,7 @@ def grid_sample(
     Args:
       input: `[B, C, Y, X]` or `[B, C, Z, Y, X]`.
       grid: `[B, Yo, Xo, 2]` as (x, y), or `[B, Zo, Yo, Xo, 3]` as (x, y, z), from -1 to 1.
-      mode: `"bilinear"`, `"nearest"` or `"bicubic"`, along every axis.
+      mode: `"bilinear"` (or `"linear"`), `"nearest"` or `"bicubic"`, along every axis.
       padding_mode: `"zeros"`, `"border"` or `"reflection"`.
       align_corners: whether -1 and 1 are the centres of the outer pixels, or their outer edges.
 
@@ -40,7 +43,7 @@ def grid_sample(
     """
     check = Checks("compat.grid_sample")
     settings = Settings.resolve(check, implementation, deterministic_grad)
-    check.choice("mode", mode, tuple(_METHODS))
+    method = _METHODS[check.method("mode", mode, tuple(_METHODS))]
     check.choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     check.choice("align_corners", align_corners, (False, True, None))
     x, locations = check.data("input", input), check.floats("grid", grid)
@@ -51,8 +54,19 @@ def grid_sample(
     check.shape("input", x, f"B C {IMAGE_AXES[rank]}", sizes)
     check.shape("grid", locations, f"B {OUTPUT_AXES[rank]} {rank}", sizes)
     check.warn_if_coarse("grid", locations)
+    run = tracing.jit(_grid_sample, "grid_sample", statics=5)
+    return run(check, settings, method, padding_mode, bool(align_corners), x, locations)
 
-    locations = jnp.asarray(locations)
+
+def _grid_sample(
+    check: Checks,
+    settings: Settings,
+    method: Method,
+    padding_mode: str,
+    align_corners: bool,
+    x: jax.Array,
+    locations: jax.Array,
+) -> jax.Array:
     is_double = jnp.float64 in (jnp.result_type(x), locations.dtype)
     locations = locations.astype(wide_dtype(jnp.float64 if is_double else jnp.float32))[..., ::-1]
     sides = jnp.array(x.shape[2:], locations.dtype, ndmin=locations.ndim)
@@ -63,7 +77,7 @@ def grid_sample(
     positions = (locations + 1) * (span / 2) + low
 
     padding: Padding = "zeros" if padding_mode == "zeros" else "border"
-    if mode == "bicubic":
+    if method == "cubic":
         if padding_mode == "reflection":
             padding = "mirror" if align_corners else "reflect"
     elif padding_mode != "zeros":
@@ -74,8 +88,27 @@ def grid_sample(
         positions = jnp.where(
             positions <= 0, 0, jnp.where(positions >= sides - 1, sides - 1, positions)
         )
-    options = {"method": _METHODS[mode], "padding": padding, **settings.as_keywords()}
-    return jnp.moveaxis(sample(jnp.moveaxis(x, 1, -1), positions, **options), -1, 1)
+
+    if _samples_each_plane(x.shape, positions.shape, method):
+        shape = (*x.shape[:2], *positions.shape[1:])
+        positions = jnp.broadcast_to(positions[:, None], shape)
+        return apply(
+            Sample.checked(check, x, positions, method, padding, ""), settings, x, positions
+        )
+    x = jnp.moveaxis(x, 1, -1)
+    result = apply(Sample.checked(check, x, positions, method, padding), settings, x, positions)
+    return jnp.moveaxis(result, -1, 1)
+
+
+def _samples_each_plane(image: Shape, grid: Shape, method: Method) -> bool:
+    """Whether to treat each channel as an example, which leaves the image where it lies.
+
+    That locates a point once for each channel, but the alternative transposes the whole image. So
+    it pays if the points read fewer pixels than the image has.
+    """
+    reads = math.prod(grid[1:-1]) * len(INTERPOLANTS[method].taps) ** grid[-1]
+    pixels = math.prod(image[2:])
+    return image[1] == 1 or (is_static(reads, pixels) and reads < pixels)
 
 
 def _reflect(position: jax.Array, span: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def sample(
     x: ArrayLike,
     coordinates: ArrayLike,
     *,
-    method: Method = "linear",
+    method: Method | Literal["bilinear"] = "linear",
     padding: Padding = "zeros",
     implementation: Implementation = None,
     deterministic_grad: bool = False,
@@ -39,8 +40,8 @@ def sample(
       x: `[..., *spatial, C]`, with `n` spatial axes: 1, 2 or 3.
       coordinates: `[..., *points, n]`, in pixels and in axis order, with pixel centres at the
         integers. There may be any number of point axes, or none.
-      method: `"linear"`; `"cubic"`, which is Keys' with A = -0.75; or `"nearest"`, which rounds
-        half to even and gives the coordinates a zero gradient.
+      method: `"linear"` (or `"bilinear"`); `"cubic"`, which is Keys' with A = -0.75; or
+        `"nearest"`, which rounds half to even and gives the coordinates a zero gradient.
       padding: how the row `a b c d` goes on: `"zeros"`, `"border"` (`a a (a b c d) d d`),
         `"reflect"` (`b a (a b c d) d c`) or `"mirror"` (`c b (a b c d) c b`).
       implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
@@ -51,28 +52,12 @@ def sample(
     """
     check = Checks("sample")
     settings = Settings.resolve(check, implementation, deterministic_grad)
-    check.choice("method", method, tuple(INTERPOLANTS))
+    method = check.method("method", method, tuple(INTERPOLANTS))
     check.choice("padding", padding, tuple(PADDINGS))
     data, positions = check.data("x", x), check.floats("coordinates", coordinates)
-    rank = check.spatial_rank("coordinates", positions)
-    point_axes = positions.ndim - data.ndim + rank
-    image, points = IMAGE_AXES[rank], " ".join(f"P{i}" for i in range(point_axes))
-    declared = [
-        Operand("x", f"... {image} C", "data", f"{product_of(image)} 1 C", "data"),
-        Operand(
-            *("coordinates", f"... {points} {rank}"),
-            *("coordinates", f"{product_of(points)} 1 1 {rank}"),
-            has_gradient=method != "nearest",
-        ),
-    ]
-    arguments = Arguments(check, declared)
-    arguments.take(x=data, coordinates=positions)
-    sides = shape_of(image, arguments.sizes)
-    check.rows("x", math.prod(sides))
-    if any(is_static(side) and side >= geometry.FAR for side in sides):
-        check.fail("x", "have sides below 2^30", data.shape)
-    op = Sample(arguments.operands, points, sides, method, padding)
-    return apply(op, settings, *arguments.arrays)
+    op = Sample.checked(check, data, positions, method, padding)
+    check.warn_if_coarse("coordinates", positions)
+    return apply(op, settings, data, positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +71,40 @@ class Sample(SamplingOp):
 
     name = "sample"
 
+    @classmethod
+    def checked(
+        cls,
+        check: Checks,
+        x: jax.Array,
+        coordinates: jax.Array,
+        method: Method,
+        padding: Padding,
+        channels: str = "C",
+    ) -> "Sample":
+        """The op for these operands. With `channels=""`, `x` and the result have no such axis."""
+        rank = check.spatial_rank("coordinates", coordinates)
+        point_axes = coordinates.ndim - 1 - (x.ndim - rank - len(channels))
+        image, points = IMAGE_AXES[rank], " ".join(f"P{i}" for i in range(point_axes))
+        rows = f"{product_of(image)} 1 {product_of(channels)}"
+        declared = [
+            Operand("x", f"... {image} {channels}", "data", rows, "data"),
+            Operand(
+                *("coordinates", f"... {points} {rank}"),
+                *("coordinates", f"{product_of(points)} 1 1 {rank}"),
+                has_gradient=method != "nearest",
+            ),
+        ]
+        arguments = Arguments(check, declared)
+        arguments.take(x=x, coordinates=coordinates)
+        sides = shape_of(image, arguments.sizes)
+        check.rows("x", math.prod(sides))
+        if any(is_static(side) and side >= geometry.FAR for side in sides):
+            check.fail("x", "have sides below 2^30", x.shape)
+        return cls(arguments.operands, points, sides, method, padding)
+
     @property
     def result_axes(self) -> str:
-        return f"{self.points} C"
+        return " ".join([self.points, *self.operands[0].example_axes[len(self.image) :]])
 
     def plain(self, buffers: Buffers) -> jax.Array:
         def find(coordinates: jax.Array) -> list[geometry.Corner]:
