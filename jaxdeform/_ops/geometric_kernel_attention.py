@@ -104,7 +104,8 @@ def kernel_window(
         (np.arange(size) - size // 2) * step for size, step in zip(window, steps, strict=True)
     )
     taps = np.stack(np.meshgrid(xs, ys, indexing="ij"), axis=-1).reshape(-1, 2)
-    return tracing.jit(_windows, "kernel_window")(points, *jax.device_put((shapes, taps)))
+    # jax2onnx converts a `device_put` of one array only.
+    return tracing.jit(_windows, "kernel_window")(points, *map(jax.device_put, (shapes, taps)))
 
 
 def _windows(points: jax.Array, shapes: jax.Array, taps: jax.Array) -> jax.Array:

@@ -96,7 +96,8 @@ def read_table(
     is_concrete = isinstance(shapes, np.ndarray) and isinstance(starts, np.ndarray | None)
     if not is_concrete or not is_static(sizes["S"]):
         traced_table = tracing.jit(_traced_table, "level_table", statics=1)
-        return traced_table(sizes["S"], *jax.device_put((shapes, starts)))
+        # jax2onnx converts a `device_put` of one array only.
+        return traced_table(sizes["S"], *jax.tree.map(jax.device_put, (shapes, starts)))
     assert isinstance(shapes, np.ndarray) and isinstance(starts, np.ndarray | None)
     starts = _concrete_starts(check, shapes, starts, sizes["S"])
     return to_int32(np.column_stack([shapes, starts])), np.True_

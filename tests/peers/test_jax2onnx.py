@@ -188,7 +188,7 @@ def test_a_side_too_long_to_normalise_is_gathered():
     np.testing.assert_array_equal(run(x, coordinates), x[:-50:-1])
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "int64"])
 @pytest.mark.parametrize(
     "name", ["quadtree_score", "quadtree_aggregate", "geometric_kernel_attention"]
 )
@@ -201,6 +201,33 @@ def test_indices_of_any_width(name, dtype):
     with jax.enable_x64(dtype == "int64"):
         run, _ = convert(case.function, *case.operands, enable_double_precision=dtype == "int64")
     assert_close(run(*case.operands), case.expected[0])
+
+
+def test_a_level_table_and_its_starts_as_inputs():
+    value, locations, weights = cases.attention(gap=2).operands
+    arrays = value, np.int32([[5, 7], [3, 2]]), locations, weights, np.int32([10, 2])
+
+    def attend(*inputs):
+        return jd.deform_attention(*inputs[:4], level_start_index=inputs[4])
+
+    assert_close(convert(attend, *arrays)[0](*arrays), attend(*arrays))
+
+
+def test_quadtree_attention_with_a_list_of_level_weights():
+    levels = pyramids()
+    arrays, tree = jax.tree.flatten(levels)
+    arrays.append(np.float32([0.2, 0.3, 0.5, 0.7][: len(levels[0])]))
+
+    def attend(*inputs):
+        weights = [inputs[-1][i] for i in range(len(levels[0]))]
+        return jd.quadtree_attention(*tree.unflatten(inputs[:-1]), 3, level_weights=weights)
+
+    assert_close(convert(attend, *arrays)[0](*arrays), attend(*arrays))
+
+
+def _windows(*levels):
+    points = np.full((3, 2, 2), 0.3, np.float32)
+    return jd.kernel_window(points, jd.pyramid.flatten(levels)[1], 3)
 
 
 def _reference_points(*levels):
@@ -224,7 +251,7 @@ def _encoder_attention():
     return LAYERS["DeformAttention"].build()
 
 
-@pytest.mark.parametrize("function", [_reference_points, _round_trip, _encode])
+@pytest.mark.parametrize("function", [_windows, _reference_points, _round_trip, _encode])
 def test_one_file_serves_any_pyramid(function):
     _encoder_attention()  # Its parameters must not be made while jax2onnx traces.
     run, _ = convert(function, ("B", "Y", "X", 16), ("B", "V", "U", 16))
@@ -276,3 +303,17 @@ def test_an_op_inside_an_onnx_function():
     run, operators = convert(lambda *arrays: warp(*arrays), *case.operands)
     assert "warp" in operators
     assert_close(run(*case.operands), case.expected[0])
+
+
+def test_unmapped_data():
+    case = cases.sample(())
+    mapped = jax.vmap(jd.sample, (None, 0))
+    assert_close(convert(mapped, *case.operands)[0](*case.operands), case.expected[0])
+
+
+@pytest.mark.parametrize("side", [3, 40])
+def test_grid_sample_with_and_without_a_transpose(side):
+    rng = np.random.default_rng(0)
+    arrays = rng.random((2, 3, side, side + 1), np.float32), rng.random((2, 4, 5, 2), np.float32)
+    run, _ = convert(jd.compat.grid_sample, *arrays)
+    assert_close(run(*arrays), jd.compat.grid_sample(*arrays))
