@@ -30,7 +30,8 @@ QUICK := $(if $(filter --all,$(ARGS)),,--xla_backend_optimization_level=0)
 # On a busy machine, the threads of NumPy's BLAS spin for far longer than the oracle computes.
 PYTEST := OPENBLAS_NUM_THREADS=1 XLA_FLAGS="$(strip $(XLA_FLAGS) $(QUICK))" \
   $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-KERNEL_TESTS := tests/ops tests/test_forward_mode.py tests/test_handlers.py tests/released/test_programs.py
+KERNEL_TESTS := tests/ops tests/transformations/test_forward_mode.py \
+  tests/native/test_handlers.py tests/released/test_programs.py
 CMAKE := cmake -S . -G Ninja --log-level WARNING -DPython_EXECUTABLE=$(BIN)/python -DJAXDEFORM_WERROR=ON
 TESTING := build/testing$(notdir $(VENV))
 CUDA_BUILD := build/cuda$(notdir $(VENV))
@@ -70,7 +71,8 @@ wheel:
 
 # For a JAX so new that Flax may not import under it.
 test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
-	$(PYTEST) tests/ops tests/test_sequences.py tests/test_transformations.py tests/test_sharding.py $(ARGS)
+	$(PYTEST) tests/ops tests/transformations/test_trace_order.py \
+	  tests/transformations/test_transformations.py tests/sharding/test_data_parallel.py $(ARGS)
 
 test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/jax2onnx
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers --all $(ARGS)

@@ -1,1 +1,1 @@
-"""The tests. `cases` lists each op once, and the shared tests run on all of them."""
+"""The tests. `support.cases` lists each op once, and most tests run on every op in that list."""

@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-from tests import modules, sampling
+from tests.support import modules, selection
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="sample every parametrised test")
     parser.addoption("--all", action="store_true", help="run every case of every test")
     parser.addoption("--instant-failures", action="store_true", help="print each as it happens")
-    parser.addoption("--seed", default=sampling.commit_seed(), help="by default the commit")
+    parser.addoption("--seed", default=selection.commit_seed(), help="by default the commit")
 
 
 def pytest_configure(config):
@@ -41,7 +41,7 @@ class InstantFailures:
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--all"):
         return
-    kept = sampling.select(
+    kept = selection.select(
         items, config.getoption("--seed"), everything=config.getoption("--sample")
     )
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
@@ -67,7 +67,7 @@ def seed(pytestconfig):
 
 @pytest.fixture
 def strict():
-    from tests import harness  # Not before `--module` is installed.
+    from tests.support import harness  # Not before `--module` is installed.
 
     with harness.strict_promotion():
         yield

@@ -81,7 +81,7 @@ def stages(backend, rehearse):
             XLA_PYTHON_CLIENT_ALLOCATOR="platform",
         )
 
-    kernels = ["tests/ops", "tests/test_handlers.py", "tests/released/test_programs.py"]
+    kernels = ["tests/ops", "tests/native/test_handlers.py", "tests/released/test_programs.py"]
     hostile = ["tests/ops/test_bad_numbers.py", "tests/ops/test_reproducible.py"]
     attention = ["attention-encoder", "attention-decoder"]
     others = ["conv-align", "conv-resnet", "aggregate", "geometric", "quadtree", "sample"]
@@ -109,8 +109,8 @@ def stages(backend, rehearse):
             pytest(
                 "transformations",
                 200,
-                "tests/test_transformations.py",
-                "tests/test_forward_mode.py",
+                "tests/transformations/test_transformations.py",
+                "tests/transformations/test_forward_mode.py",
             )
         ],
         "bench-jax": [

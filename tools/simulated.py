@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from tests import modules
+from tests.support import modules
 
 if __name__ == "__main__":
     modules.install(sys.argv[1])

@@ -46,4 +46,4 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make test JAX=jax==0.10.2 ARGS="tests/ops tests/released tests/test_handlers.py"
+      - run: make test JAX=jax==0.10.2 ARGS="tests/ops tests/released tests/native/test_handlers.py"

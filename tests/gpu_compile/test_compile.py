@@ -15,14 +15,14 @@ from jax.sharding import PartitionSpec as P
 import jaxdeform as jd
 from examples.encoder import Encoder
 from jaxdeform._sampling import columns
-from tests import cases
-from tests.cases import OPS
 from tests.gpu_compile import h100
-from tests.harness import both_passes, collectives, native_calls
 from tests.ops.test_quadtree import pyramids
 from tests.released.stored import each
-from tests.test_sharding import batch_specs
-from tests.test_transformations import inside_checkpoint, inside_scan
+from tests.sharding.test_data_parallel import batch_specs
+from tests.support import cases
+from tests.support.cases import OPS
+from tests.support.harness import both_passes, collectives, native_calls
+from tests.transformations.test_transformations import inside_checkpoint, inside_scan
 
 each_op = pytest.mark.parametrize("name", OPS)
 each_scatter = pytest.mark.parametrize("scatter", ["atomic", "reproducible"])

@@ -4,13 +4,13 @@ import jax
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from tests.cases import OPS
 from tests.gpu_compile import h100
 from tests.gpu_compile.test_compile import assert_sound, each_op, each_scatter, passes_of
-from tests.harness import collectives, native_calls, push_forward
-from tests.test_export import SIZES, export_both_passes, symbolic_batch
-from tests.test_model_parallel import LAYOUTS, specs_of
-from tests.test_sharding import batch_specs
+from tests.sharding.test_data_parallel import batch_specs
+from tests.sharding.test_model_parallel import LAYOUTS, specs_of
+from tests.support.cases import OPS
+from tests.support.harness import collectives, native_calls, push_forward
+from tests.transformations.test_export import SIZES, export_both_passes, symbolic_batch
 
 
 @each_op

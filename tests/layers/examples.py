@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxdeform import layers
-from tests.cases import Draw
+from tests.support.cases import Draw
 
 SHAPES = ((4, 6), (2, 3))
 FEATURES = 16

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests import cases
-from tests.harness import assert_close
 from tests.layers.examples import LAYERS
-from tests.test_export import IMAGE, export
+from tests.support import cases
+from tests.support.harness import assert_close
+from tests.transformations.test_export import IMAGE, export
 
 pytestmark = pytest.mark.usefixtures("strict")
 

@@ -8,10 +8,10 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jaxdeform.layers._sharding import depthwise_conv
-from tests import cases
-from tests.harness import assert_close, collectives, native_calls
 from tests.layers.examples import FEATURES, LAYERS, SHAPES
-from tests.test_distributed import assert_shards_match, join, run_two_processes, spread
+from tests.sharding.test_distributed import assert_shards_match, join, run_two_processes, spread
+from tests.support import cases
+from tests.support.harness import assert_close, collectives, native_calls
 
 
 def by_heads(path, x, axis):

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdeform as jd
 from jaxdeform import layers
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.layers.examples import LAYERS, SHAPES, random_layer
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 DRAW = Draw(0, (2,))
 QUERY, MEMORY, IMAGE = DRAW.normal(4, 8), DRAW.normal(30, 8), DRAW.normal(4, 6, 8)

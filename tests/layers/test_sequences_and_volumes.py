@@ -8,10 +8,10 @@ import pytest
 from flax import nnx
 
 from jaxdeform import layers
-from tests import oracle
-from tests.cases import Draw
-from tests.harness import assert_close, native_calls
 from tests.layers.examples import perturb
+from tests.support import oracle
+from tests.support.cases import Draw
+from tests.support.harness import assert_close, native_calls
 
 
 def run(layer, *arrays, **options):

@@ -9,9 +9,9 @@ import pytest
 from flax import nnx
 
 from jaxdeform import layers
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.layers.examples import LAYERS, random_layer
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 
 class Holder(nnx.Module):

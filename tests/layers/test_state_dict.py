@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdeform import layers
-from tests.cases import Draw
 from tests.layers.examples import LAYERS, random_layer
+from tests.support.cases import Draw
 
 INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors"
 SHAPES = {

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.harness import assert_close, native_calls
 from tests.layers.examples import LAYERS
+from tests.support.harness import assert_close, native_calls
 
 pytestmark = pytest.mark.parametrize("example", LAYERS.values(), ids=LAYERS)
 

@@ -10,10 +10,10 @@ from flax import nnx
 
 import jaxdeform as jd
 from jaxdeform import layers
-from tests import oracle
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.layers.examples import LAYERS, SHAPES, perturb
+from tests.support import oracle
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 DRAW = Draw(0, ())
 QUERY, MEMORY, IMAGE = DRAW.normal(7, 8), DRAW.normal(30, 8), DRAW.normal(4, 8, 8)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests import cases
-from tests.harness import assert_close, check, evaluate
+from tests.support import cases
+from tests.support.harness import assert_close, check, evaluate
 
 WITH_FLOAT_COORDINATES = {
     "bilinear": cases.attention,

@@ -7,8 +7,8 @@ import pytest
 
 import jaxdeform as jd
 from jaxdeform._sampling import columns
-from tests import cases, harness
-from tests.harness import assert_close, check
+from tests.support import cases, harness
+from tests.support.harness import assert_close, check
 
 GEOMETRIES = {
     "strided": {"image": (8, 7), "strides": (2, 3)},

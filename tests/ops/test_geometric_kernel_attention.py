@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests import cases
-from tests.harness import check, evaluate
+from tests.support import cases
+from tests.support.harness import check, evaluate
 
 
 def along_a_row(x):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests import cases
-from tests.harness import assert_close, check, evaluate, is_simulated
+from tests.support import cases
+from tests.support.harness import assert_close, check, evaluate, is_simulated
 
 LAYOUTS = {
     "channels_last": {"axes": (300, 64), "axis": -1},

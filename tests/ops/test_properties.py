@@ -12,8 +12,8 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from tests import cases
-from tests.harness import check
+from tests.support import cases
+from tests.support.harness import check
 
 EXAMPLES = os.environ.get("JAXDEFORM_EXAMPLES")
 HOSTILE_FLOATS = [np.nan, np.inf, -np.inf, 1e30, -1e30, 2.0**31, -(2.0**31)]

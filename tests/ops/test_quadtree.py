@@ -7,8 +7,8 @@ import pytest
 
 import jaxdeform as jd
 from jaxdeform._core import sharding
-from tests import cases, oracle
-from tests.harness import assert_close, check, native_calls
+from tests.support import cases, oracle
+from tests.support.harness import assert_close, check, native_calls
 
 
 @pytest.mark.parametrize("siblings", [1, 3, 8])

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jaxdeform._sampling import calls
-from tests import cases, harness
-from tests.cases import OPS, SAMPLERS
-from tests.harness import check, evaluate
+from tests.support import cases, harness
+from tests.support.cases import OPS, SAMPLERS
+from tests.support.harness import check, evaluate
 
 pytestmark = pytest.mark.skipif(not harness.backend().is_gpu, reason="CPU kernels always repeat")
 

@@ -9,8 +9,8 @@ import pytest
 from jax.scipy.ndimage import map_coordinates
 
 import jaxdeform as jd
-from tests import cases, harness
-from tests.harness import assert_close, check, evaluate
+from tests.support import cases, harness
+from tests.support.harness import assert_close, check, evaluate
 
 each_method = pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
 each_padding = pytest.mark.parametrize("padding", ["zeros", "border", "reflect", "mirror"])

@@ -10,9 +10,9 @@ import pytest
 
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, Backend
-from tests import cases, harness
-from tests.cases import SAMPLERS
-from tests.harness import check
+from tests.support import cases, harness
+from tests.support.cases import SAMPLERS
+from tests.support.harness import check
 
 on_gpus = pytest.mark.skipif(not harness.backend().is_gpu, reason="CPU kernels use no atomics")
 MARKS = {"merged": "merged_samples", "sparse": "touched"}

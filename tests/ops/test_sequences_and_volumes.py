@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from tests import cases
-from tests.harness import assert_close, check
+from tests.support import cases
+from tests.support.harness import assert_close, check
 
 PYRAMIDS = {"sequences": ((9,), (4,), (1,)), "volumes": ((3, 4, 5), (2, 1, 3))}
 WINDOWS = {

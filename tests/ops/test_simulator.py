@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from tests import harness
+from tests.support import harness
 
 pytestmark = pytest.mark.skipif(not harness.is_simulated(), reason="needs the simulator")
 

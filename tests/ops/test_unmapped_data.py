@@ -11,10 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdeform as jd
-from tests import cases, harness
-from tests.cases import OPS, SAMPLERS
-from tests.harness import assert_close, both_passes, check, collectives, push_forward
-from tests.test_sharding import make_mesh
+from tests.sharding.test_data_parallel import make_mesh
+from tests.support import cases, harness
+from tests.support.cases import OPS, SAMPLERS
+from tests.support.harness import assert_close, both_passes, check, collectives, push_forward
 
 OF_DATA = [name for name in OPS if name != "prelu"]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from jaxdeform import layers
-from tests.harness import assert_close, native_calls
+from tests.support.harness import assert_close, native_calls
 
 
 def tensor(x):

@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn import functional
 
 from jaxdeform import layers
-from tests import oracle
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.layers.examples import SHAPES
 from tests.peers.compare import assert_goes_back, perturbed, tensor
+from tests.support import oracle
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 FEATURES, GROUPS = 12, 2
 DRAW = Draw(0, (2,))

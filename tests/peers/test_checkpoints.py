@@ -9,9 +9,9 @@ import torch
 from flax import nnx
 
 from jaxdeform import layers
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.peers.compare import assert_goes_back, perturbed, tensor
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 RNGS = {"rngs": nnx.Rngs(0)}
 # PyTorch's padding of (1, 0) and output padding of (1, 0), for a kernel of (3, 2).

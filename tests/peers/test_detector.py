@@ -17,9 +17,9 @@ from examples import resnet
 from examples.deformable_detr import from_pretrained
 from examples.detection_loss import detection_loss
 from jaxdeform import layers
-from tests.cases import Draw
-from tests.harness import assert_close, native_calls
 from tests.peers.compare import tensor
+from tests.support.cases import Draw
+from tests.support.harness import assert_close, native_calls
 
 LABELS = np.array([[2, 0, 1], [1, -1, -1]])
 TARGETS = np.random.default_rng(0).uniform(0.2, 0.6, (2, 3, 4)).astype(np.float32)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import snippets
+from tests.support import snippets
 
 
 @pytest.mark.parametrize("page", snippets.pages_with_code(with_peers=True), ids=lambda p: p.name)

@@ -9,8 +9,8 @@ import torch
 
 import jaxdeform as jd
 from jaxdeform import compat
-from tests import cases
 from tests.peers.compare import assert_agree
+from tests.support import cases
 
 each_padding = pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 each_alignment = pytest.mark.parametrize("align_corners", [False, True])

@@ -12,11 +12,11 @@ import pytest
 import jaxdeform as jd
 from jaxdeform._core import passes
 from jaxdeform._sampling import plain
-from tests import cases, processes
-from tests.cases import OPS, SAMPLERS
-from tests.harness import assert_close, assert_matches_oracle, both_passes
 from tests.layers.examples import LAYERS
 from tests.ops.test_quadtree import pyramids
+from tests.support import cases, processes
+from tests.support.cases import OPS, SAMPLERS
+from tests.support.harness import assert_close, assert_matches_oracle, both_passes
 
 # Both come from jax2onnx's own calls, into JAX and into Flax.
 pytestmark = pytest.mark.filterwarnings(

@@ -26,9 +26,9 @@ from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr_v2
 from examples import recipes
 from examples.encoder import Encoder
 from jaxdeform import layers, pyramid
-from tests.cases import Draw
-from tests.harness import assert_close, native_calls
 from tests.peers.compare import assert_goes_back, perturbed, tensor
+from tests.support.cases import Draw
+from tests.support.harness import assert_close, native_calls
 
 FEATURES, KEYS = 32, 180
 

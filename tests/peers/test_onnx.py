@@ -7,7 +7,7 @@ import pytest
 from onnx.backend.test.case import node
 
 from jaxdeform import compat
-from tests.harness import assert_close
+from tests.support.harness import assert_close
 
 
 @pytest.fixture(scope="module")

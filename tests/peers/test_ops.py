@@ -9,8 +9,8 @@ from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr
 
 import jaxdeform as jd
 from jaxdeform import compat
-from tests import cases
 from tests.peers.compare import assert_agree
+from tests.support import cases
 
 SHAPES = ((9, 13), (5, 7), (3, 2))
 

@@ -12,10 +12,10 @@ from flax import nnx
 
 import jaxdeform as jd
 from examples import recipes
-from tests.cases import Draw
-from tests.harness import assert_close
 from tests.layers.examples import SHAPES, perturb
 from tests.peers.compare import assert_agree, tensor
+from tests.support.cases import Draw
+from tests.support.harness import assert_close
 
 DRAW = Draw(0, ())
 IMAGE = DRAW.normal(9, 13, 3)

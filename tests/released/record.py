@@ -13,9 +13,9 @@ from flax import nnx
 
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, Backend
-from tests import cases
-from tests.harness import both_passes, push_forward
 from tests.layers.examples import LAYERS
+from tests.support import cases
+from tests.support.harness import both_passes, push_forward
 
 CASES = {
     **{name: build(channels=4) for name, build in cases.SAMPLERS.items()},

@@ -12,8 +12,8 @@ from unittest import mock
 import numpy as np
 
 from jaxdeform._core.backends import BACKENDS, Backend
-from tests import calls
-from tests.cases import OPS, SAMPLERS, attention
+from tests.support import calls
+from tests.support.cases import OPS, SAMPLERS, attention
 
 RELEASED = Path(__file__).with_name("calls.txt")
 OTHER_RANKS = [SAMPLERS[name] for name in ("attention_3d", "conv_1d", "sample_3d")]

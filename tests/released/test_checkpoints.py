@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from tests.harness import assert_close
 from tests.layers.examples import LAYERS
 from tests.released.stored import each
+from tests.support.harness import assert_close
 
 
 @each("layers")

@@ -2,8 +2,8 @@
 
 import jax
 
-from tests import harness
 from tests.released.stored import each
+from tests.support import harness
 
 
 @each("programs")

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from jaxdeform._core.backends import Backend
-from tests import calls
-from tests.cases import OPS, SAMPLERS
-from tests.harness import assert_matches_oracle
-from tests.processes import ROOT
-from tests.test_threads import THREADED
+from tests.native.test_threads import THREADED
+from tests.support import calls
+from tests.support.cases import OPS, SAMPLERS
+from tests.support.harness import assert_matches_oracle
+from tests.support.processes import ROOT
 
 # XLA_FFI_DataType.
 DTYPES = {"bool": 1, "int32": 4, "int64": 5, "uint8": 6}

@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 TRAIN = """
 import jax, jax.numpy as jnp, jaxdeform as jd, sys

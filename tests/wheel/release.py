@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 DIST = ROOT / "dist"
 NAME = "jaxdeform-" + tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 from tests.wheel.release import ARCHS, IS_LINUX, NAME, SDIST, WHEELS, linux_only
 
 each_wheel = pytest.mark.parametrize("wheel", WHEELS.values(), ids=WHEELS)

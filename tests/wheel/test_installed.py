@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 from tests.wheel.release import ARCHS, DIST, IS_LINUX, WHEELS, linux_only
 
 LAYER = """
@@ -78,5 +78,5 @@ def test_an_install_for_cuda(tmp_path):
             shutil.copytree(ROOT / folder, tmp_path / folder)
         shutil.copy(ROOT / "pyproject.toml", tmp_path)
         # The handlers' refusals are exceptions, thrown by the module's own C++ runtime.
-        for tests in "tests/gpu_compile", "tests/test_handlers.py":
+        for tests in "tests/gpu_compile", "tests/native/test_handlers.py":
             print(run(python, "-m", "pytest", "-q", "--sample", tests, JAX_PLATFORMS="cpu"))

@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 
 from benchmarks.workload import Workload
-from tests import cases, harness
+from tests.support import cases, harness
 from tools.gpu_count.device import Device
 from tools.gpu_count.machine import Run
 

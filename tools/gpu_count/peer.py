@@ -22,7 +22,7 @@ from deformops.backends.triton._kernels import msda_query_tiled as backward
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.attention import LEVELS
-from tests import harness
+from tests.support import harness
 from tools.gpu_count import binary, machine, report, rows
 from tools.gpu_count.interpreter import Buffer
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from benchmarks import attention, sample
 from benchmarks.ops import WORKLOADS
 from benchmarks.workload import Workload
-from tests import cases
+from tests.support import cases
 
 # No side is a multiple of a tile's.
 SMALL_LEVELS = ((13, 19), (7, 10), (4, 5), (2, 3))

@@ -1,0 +1,1 @@
+"""Error messages, and the public helpers around the ops."""

@@ -1,0 +1,178 @@
+"""Anyone can make a custom call, so the handlers must not trust Python's checks."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import calls, harness
+from tests.support.cases import OPS, attention
+
+# Axes that no other buffer has, so that any size is right.
+FREE_AXES = {("data", 1), ("sorted carries", 2)}
+SCRATCH = {"first_parts", "carries", "starts"}  # Only partly written.
+Refusal = (ValueError, jax.errors.JaxRuntimeError)
+
+
+@functools.cache
+def recorded(name):
+    own = calls.record(OPS[name]()) + calls.record(OPS[name](), tangent=True)
+    if name == "deform_attention":
+        own += calls.record(attention(traced=True))
+    if harness.backend().is_gpu:
+        own += calls.record(OPS[name](), deterministic=True)
+        for scatter in "merged", "sparse":
+            with mock.patch.dict(os.environ, JAXDEFORM_GPU_SCATTER=scatter):
+                own += calls.record(OPS[name]())
+    return list({call.signature(): call for call in own}.values())
+
+
+def changed(call, field, name, value):
+    entries = {**getattr(call, field), name: value}
+    return dataclasses.replace(call, **{field: {k: x for k, x in entries.items() if x is not None}})
+
+
+def retyped(call, field, name, shape, dtype):
+    make = np.zeros if field == "operands" else jax.ShapeDtypeStruct
+    return changed(call, field, name, make(shape, dtype))
+
+
+def each_buffer(name):
+    for call in recorded(name):
+        for field in "operands", "results":
+            for own, x in getattr(call, field).items():
+                # The kernels never index an operand that is updated in place, only its result.
+                if field == "results" or own not in call.results:
+                    yield call, field, own, x
+
+
+def is_refused(call):
+    try:
+        call.run()
+    except Refusal as error:
+        assert "jaxdeform: " in str(error)
+        return True
+    return False
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", OPS)
+def test_a_buffer_of_another_shape_is_refused(name):
+    for call, field, own, x in each_buffer(name):
+        label = f"sorted {own}" if "sorted" in call.target else own
+        for axis in range(x.ndim):
+            shape = (*x.shape[:axis], 2 * x.shape[axis] + 1, *x.shape[axis + 1 :])
+            refused = is_refused(retyped(call, field, own, shape, x.dtype))
+            assert refused or (label, axis) in FREE_AXES, (call.target, own, axis)
+        # XLA drops a call whose result is empty.
+        for shape in [(*x.shape, 1), ()] + [(0, *x.shape[1:])] * (field == "operands"):
+            assert is_refused(retyped(call, field, own, shape, x.dtype)), (call.target, own, shape)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", OPS)
+def test_a_buffer_of_another_kind_of_dtype_is_refused(name):
+    for call, field, own, x in each_buffer(name):
+        for dtype in np.int8, np.int32 if x.dtype == bool else bool:
+            assert is_refused(retyped(call, field, own, x.shape, dtype)), (call.target, own, dtype)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", OPS)
+def test_a_missing_or_mistyped_attribute_is_refused(name):
+    for call in recorded(name):
+        for attribute in call.attributes:
+            for value in (None, "text", (1, 2, 3))[attribute == "merged_samples" :]:  # Optional.
+                assert is_refused(changed(call, "attributes", attribute, value)), attribute
+        for names in "", "data", "a b c d e f g h i j k l":
+            assert is_refused(changed(call, "attributes", "operands", names))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_buffer_of_an_unknown_name_is_refused(name):
+    """Ignored, a misspelt mask would change the result, and an unwritten result be garbage."""
+    for call in recorded(name):
+        for field in "operands", "results":
+            shape = next(iter(call.operands.values())).shape
+            with pytest.raises(Refusal, match=f"{field[:-1]} masks is unknown"):
+                retyped(call, field, "masks", shape, np.float32).run()
+        if "output" in call.results and "data" in call.operands:
+            data = call.operands["data"]
+            with pytest.raises(Refusal, match="result data_grad is unknown"):
+                retyped(call, "results", "data_grad", data.shape, data.dtype).run()
+
+
+@pytest.mark.parametrize("name", sorted(set(OPS) - {"prelu"}))
+def test_a_gpu_call_survives_where_xla_places_its_results(name):
+    """As dynamic-slice fusion does to programs that were exported without barriers against it."""
+    if not harness.backend().is_gpu:
+        pytest.skip("only XLA's GPU compiler moves results")
+    updating = [call for call in recorded(name) if "data_grad" in call.operands]
+    assert updating
+    for call in updating:
+        call = changed(call, "operands", "data_grad", call.operands["data_grad"] + 1)
+        both = zip(call.results, call.run(aliases={}), call.run(), strict=True)
+        for own, apart, in_place in both:
+            if own not in SCRATCH:
+                harness.assert_close(np.float32(apart), np.float32(in_place))
+    for call in recorded(name):
+        if (
+            call.results.get("output")
+            and call.results["output"].shape == call.operands["data"].shape
+        ):
+            with pytest.raises(Refusal, match="placed result output on top of operand data"):
+                call.run(aliases={0: 0})
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", OPS)
+def test_extreme_attributes_are_refused_or_harmless(name):
+    """Some are valid. The sanitized builds see any access that strays."""
+    for call in recorded(name):
+        for attribute, x in call.attributes.items():
+            if type(x) in (int, tuple):
+                extremes = [
+                    n if type(x) is int else (n,) * len(x) for n in (0, -1, 2**31 - 1, 2**40)
+                ]
+                outcomes = [is_refused(changed(call, "attributes", attribute, n)) for n in extremes]
+                assert outcomes[-1], attribute
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_missing_buffers_and_wild_integers_leave_the_backend_working(name):
+    rng = np.random.default_rng(0)
+    for call, field, own, x in each_buffer(name):
+        if len(getattr(call, field)) > 1:
+            with contextlib.suppress(*Refusal):
+                changed(call, field, own, None).run()
+        if field == "operands" and x.dtype == np.int32:
+            wild = rng.choice(np.int32([-(2**31), -1, 0, 1, 5, 46341, 2**31 - 1]), x.shape)
+            changed(call, field, own, wild).run()
+    harness.check(OPS[name](), "native")
+
+
+def test_a_tangent_that_cannot_be_taken_is_refused():
+    forward, backward = calls.record(attention(rule="discrete"))
+    tangent = {"coordinates_tangent": forward.operands["coordinates"]}
+    with pytest.raises(Refusal, match="rounded coordinates have no gradient or tangent"):
+        dataclasses.replace(forward, operands=forward.operands | tangent).run()
+    with pytest.raises(Refusal, match="operand data_tangent is unknown"):
+        changed(backward, "operands", "data_tangent", backward.operands["data"]).run()
+
+
+def test_sizes_that_come_as_a_shape_are_checked_too():
+    call = calls.record(OPS["sample"]())[0]
+
+    def with_image(*sizes):
+        shape = np.zeros((2, 0, *sizes), np.int32)
+        return changed(
+            changed(call, "attributes", "image", None), "operands", "image_as_shape", shape
+        )
+
+    np.testing.assert_array_equal(with_image(5, 7).run(), call.run())
+    assert all(is_refused(with_image(*sizes)) for sizes in [(5, 8), (35,), (0, 7), ()])

@@ -1,0 +1,130 @@
+"""However the CPU kernels share out a pass, they give one owner's bits, in little memory."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import measure
+from tests.support import cases, harness
+from tests.support.harness import both_passes, check
+
+pytestmark = pytest.mark.skipif(harness.backend().is_gpu, reason="tests the CPU kernels")
+
+attention = functools.partial(cases.attention, (1,))
+conv = functools.partial(cases.conv, (1,), window=(3, 3))
+SHAPES = {
+    "few samples on a large map": functools.partial(
+        cases.attention, shapes=((90, 101),), queries=40, heads=3, channels=21, masked=True
+    ),
+    "few samples of one channel": functools.partial(
+        attention, shapes=((300, 301),), queries=50, heads=1, channels=1
+    ),
+    "many samples on a small map": functools.partial(
+        cases.geometric, (2,), queries=3000, points=4, channels=5, masked=True
+    ),
+    "an encoder in strips": functools.partial(
+        attention, shapes=((9, 150), (4, 75)), queries=1650, channels=32, points=4
+    ),
+    "folded heads in strips": functools.partial(
+        attention, shapes=((3, 410),), queries=1230, heads=3, channels=3, points=1, masked=True
+    ),
+    "folded windows": functools.partial(cases.aggregate, image=(20, 31), heads=7, channels=2),
+    "a line": functools.partial(attention, shapes=((512,),), queries=900, channels=13),
+    "a cubic warp": functools.partial(
+        cases.sample, (1,), image=(30, 41), points=(30, 41), channels=2, method="cubic"
+    ),
+    "a volume": functools.partial(attention, shapes=((8, 9, 10),), queries=300, channels=7),
+    "siblings": functools.partial(cases.gather, (1,), queries=200, keys=900, heads=3, channels=6),
+    "scores": functools.partial(cases.score, (1,), queries=200, siblings=3, keys=900, heads=3),
+    "a convolution": functools.partial(conv, image=(23, 30), channels=16, features=7),
+    "small images": functools.partial(cases.conv, (5,), heads=3, channels=17),
+    "a group for each channel": functools.partial(
+        conv, image=(23, 30), heads=19, channels=1, groups=19, features=19
+    ),
+    "small feature groups": functools.partial(
+        conv, image=(11, 13), heads=3, channels=6, groups=6, features=18
+    ),
+    "a long stride": functools.partial(
+        conv, image=(300, 310), window=(1, 1), strides=(4, 4), heads=1, channels=1, features=2
+    ),
+    "odd PReLU rows": functools.partial(cases.prelu, (7,), axes=(45, 45, 3), axis=-1),
+    "long odd PReLU rows": functools.partial(cases.prelu, (1,), axes=(301, 67), axis=-1),
+    "odd PReLU runs": functools.partial(cases.prelu, (3,), axes=(5, 4099), axis=-2),
+}
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [np.float32, *(pytest.param(x, marks=pytest.mark.slow) for x in ("bfloat16", "float16"))],
+)
+@pytest.mark.parametrize("name", SHAPES)
+def test_any_number_of_threads_gives_the_same_right_answer(name, dtype):
+    case = SHAPES[name]().astype(jnp.dtype(dtype), jnp.dtype(dtype))
+    check(case, "native", thread_counts=(1, 2, 5, 64))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", SHAPES)
+def test_likewise_for_the_gradient_of_the_data_alone_in_float64(name, x64):
+    case = SHAPES[name]().astype(np.float64, np.float64, np.float64)
+    check(case, "native", [case.data], thread_counts=(1, 2, 64))
+
+
+def compile_both(case):
+    arguments = jax.device_put((case.cotangent, *case.operands))
+    compiled = jax.jit(both_passes(case, implementation="native")).lower(*arguments).compile()
+    return lambda: compiled(*arguments)
+
+
+@contextlib.contextmanager
+def modelled(threads):
+    module = harness.backend().module
+    module.model_threads(threads)
+    try:
+        yield module
+    finally:
+        module.model_threads(0)
+        module.take_loops()
+
+
+LARGE = {
+    "one channel": functools.partial(
+        attention, shapes=((2048, 2048),), queries=1000, heads=1, channels=1
+    ),
+    "five channels": functools.partial(
+        cases.sample, (1,), image=(500, 500), queries=70_000, channels=5
+    ),
+    "a strided convolution": functools.partial(
+        conv, image=(600, 600), window=(1, 1), strides=(2, 2), heads=4, channels=1, features=4
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("name", LARGE)
+def test_scratch_stays_within_twice_the_operands_and_results(name, dtype):
+    case = LARGE[name]().astype(dtype)
+    size = 2 * sum(x.nbytes for x in case.operands) + case.cotangent.nbytes
+    with modelled(2):
+        assert 0 < measure.kernel_scratch_bytes(compile_both(case)) <= 2 * size
+
+
+ONE_EXAMPLE = {
+    "attention": functools.partial(attention, shapes=((40, 50),), queries=2000, channels=32),
+    "conv": functools.partial(conv, image=(48, 48), heads=2, channels=16, features=32),
+    "geometric": functools.partial(cases.geometric, (1,), queries=60_000, points=5, channels=16),
+    "warp": functools.partial(cases.sample, (1,), image=(99, 99), points=(99, 99), channels=3),
+}
+
+
+@pytest.mark.parametrize("name", ONE_EXAMPLE)
+def test_one_example_has_tasks_for_64_threads_in_both_passes(name):
+    run = compile_both(ONE_EXAMPLE[name]())
+    with modelled(64) as module:
+        jax.block_until_ready(run())
+        sizes = [len(loop) for loop in module.take_loops()]
+    assert sum(size >= 64 for size in sizes) >= 2, sizes

@@ -1,0 +1,1 @@
+"""The repository's docs, benchmarks and tools, and the selection of test cases."""

@@ -1,0 +1,22 @@
+import re
+
+import pytest
+
+from tests.support import snippets
+
+
+@pytest.mark.parametrize("page", snippets.pages_with_code(with_peers=False), ids=lambda p: p.name)
+def test_snippets_run(page):
+    snippets.run(page)
+
+
+def test_links_lead_somewhere():
+    for page in snippets.PAGES:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                assert anchor in slugs, (page.name, anchor)

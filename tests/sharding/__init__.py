@@ -1,0 +1,1 @@
+"""The ops on meshes of devices, and across processes."""

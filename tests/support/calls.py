@@ -1,0 +1,82 @@
+"""Takes hold of the custom calls that a case makes, to record them or to run them elsewhere."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jaxdeform._core import caller, native, passes, primitive
+from tests.support import harness
+
+
+@dataclasses.dataclass(frozen=True)
+class RawCall:
+    target: str
+    operands: dict
+    results: dict  # Of jax.ShapeDtypeStruct.
+    attributes: dict
+
+    def config(self):
+        names = {"operands": " ".join(self.operands), "results": " ".join(self.results)}
+        return {
+            name: np.array(x, np.int64) if isinstance(x, tuple) else x
+            for name, x in (names | self.attributes).items()
+        }
+
+    def run(self, aliases=None):
+        namesakes = {
+            list(self.operands).index(name): i
+            for i, (name, x) in enumerate(self.results.items())
+            if name in self.operands and jax.typeof(self.operands[name]).str_short() == _typed(x)
+        }
+        aliases = namesakes if aliases is None else aliases
+        call = jax.ffi.ffi_call(self.target, [*self.results.values()], input_output_aliases=aliases)
+        with jax.disable_jit(False):
+            return jax.block_until_ready(call(*self.operands.values(), **self.config()))
+
+    def signature(self):
+        def listed(buffers):
+            return ", ".join(f"{name}: {_typed(x)}" for name, x in buffers.items())
+
+        attributes = ", ".join(f"{name}={x}" for name, x in sorted(self.attributes.items()))
+        return f"{self.target}({listed(self.operands)}; {attributes}) -> {listed(self.results)}"
+
+
+def _typed(x):
+    return jax.core.ShapedArray(x.shape, x.dtype).str_short()
+
+
+def intercept(case, run, backend=None, deterministic=False, tangent=False):
+    """Both passes of `case`, or its `jvp`, with `run(RawCall)` in place of each custom call."""
+
+    def run_pass(*arrays, op, settings, **params):
+        direction = passes.direction(params["wanted"], params["moving"])
+        batch, chosen = op.batch(arrays), backend or harness.backend()
+        calling = caller.Caller(chosen, op.name, op.version, direction, batch, 1, deterministic)
+        return native.run_pass(*arrays, caller=calling, parts=(1,) * len(batch), op=op, **params)
+
+    def run_call(*arrays, target, results, aliases, attributes):
+        attributes = dict(attributes)
+        operands = dict(zip(attributes.pop("operands").split(), arrays, strict=True))
+        types = [jax.ShapeDtypeStruct(*own) for own in results]
+        results = dict(zip(attributes.pop("results").split(), types, strict=True))
+        return jax.device_put(run(RawCall(target, operands, results, attributes)))
+
+    arguments = (case.cotangent, *case.operands)
+    with (
+        jax.disable_jit(),
+        mock.patch.object(primitive.op_p, "impl", run_pass),
+        mock.patch.object(caller, "_primitive", lambda _: mock.Mock(bind=run_call)),
+    ):
+        if tangent:
+            return harness.push_forward(case, implementation="native")(
+                case.tangents, *case.operands
+            )
+        return harness.both_passes(case, implementation="native")(*arguments)
+
+
+def record(case, run=RawCall.run, **options):
+    calls = []
+    intercept(case, lambda call: calls.append(call) or run(call), **options)
+    return calls

@@ -1,0 +1,312 @@
+"""Builds calls of each op with random operands. `OPS` is the table behind the shared tests.
+
+The defaults have no square map or window and no zero offset, which would hide a swapped axis, and
+keep samples off the pixel centres, where rounding picks the side of a kink.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdeform as jd
+from tests.support import oracle
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    op: str
+    function: Callable  # Of the operands, and the keywords that all ops take.
+    oracle: Callable  # Of one example's operands.
+    operands: tuple
+    batch: tuple
+    data: int = 0  # The operand that sets the result's dtype.
+    coordinates: int | None = None
+    shared: tuple = ()  # Operands with no batch axes.
+
+    @property
+    def floats(self):
+        return tuple(
+            i for i, x in enumerate(self.operands) if jnp.issubdtype(x.dtype, jnp.floating)
+        )
+
+    def put(self, position, x):
+        operands = (*self.operands[:position], x, *self.operands[position + 1 :])
+        return dataclasses.replace(self, operands=operands)
+
+    def astype(self, data, others=None, coordinates=None):
+        case = self
+        for i in self.floats:
+            is_data = i == self.data or self.op == "quadtree_score"
+            dtype = data if is_data else coordinates if i == self.coordinates else others
+            case = case.put(i, self.operands[i].astype(dtype or self.operands[i].dtype))
+        return case
+
+    @functools.cached_property
+    def cotangent(self):
+        result = jax.eval_shape(
+            functools.partial(self.function, implementation="xla"), *self.operands
+        )
+        return np.random.default_rng(1).normal(size=result.shape).astype(result.dtype)
+
+    @functools.cached_property
+    def expected(self):
+        """The oracle's result, and its gradient for each float operand."""
+        wide = [
+            x.astype(np.float64) if i in self.floats else x for i, x in enumerate(self.operands)
+        ]
+        result = np.zeros(self.cotangent.shape)
+        gradients = {i: np.zeros(wide[i].shape) for i in self.floats}
+        for example in np.ndindex(self.batch):
+            at = [() if i in self.shared else example for i in range(len(wide))]
+            with np.errstate(invalid="ignore"):
+                own, pull_back = self.oracle(*(x[i] for x, i in zip(wide, at, strict=True)))
+                own_gradients = pull_back(self.cotangent[example].astype(np.float64))
+            result[example] = own
+            for i in self.floats:
+                gradients[i][at[i]] += own_gradients[i]
+        return result, gradients
+
+    @functools.cached_property
+    def tangents(self):
+        """One for each float operand."""
+        rng = np.random.default_rng(2)
+        own = {i: self.operands[i] for i in self.floats}
+        return {i: rng.normal(size=x.shape).astype(x.dtype) for i, x in own.items()}
+
+    def moved(self, tangents, step):
+        """The case in float64, `step` along `tangents`."""
+        case = self.astype(np.float64, np.float64, np.float64)
+        for i, tangent in tangents.items():
+            case = case.put(i, case.operands[i] + step * np.asarray(tangent).astype(np.float64))
+        case.__dict__["cotangent"] = self.cotangent  # Fills the cached property.
+        return case
+
+    def expected_tangent(self, tangents, step=1e-6):
+        """The oracle's central difference. No sample is within such a step of a kink."""
+        ahead, behind = (self.moved(tangents, own).expected[0] for own in (step, -step))
+        return (ahead - behind) / (2 * step)
+
+
+class Draw:
+    def __init__(self, seed, batch):
+        self.rng, self.batch = np.random.default_rng(seed), batch
+
+    def normal(self, *axes, shared=False):
+        return self.rng.normal(size=axes if shared else (*self.batch, *axes)).astype(np.float32)
+
+    def integers(self, low, high, *axes):
+        return self.rng.integers(low, high, (*self.batch, *axes), dtype=np.int32)
+
+    def between_pixels(self, low, high, *axes):
+        """Fractions that are odd sixteenths: exact in any dtype, and never a kink or a tie."""
+        fraction = (2 * self.integers(0, 8, *axes) + 1) / 16
+        return (self.integers(low, high, *axes) + fraction).astype(np.float32)
+
+
+def attention(
+    batch=(2,), *, rule="bilinear", shapes=((5, 7), (3, 2)), queries=6, heads=2, channels=8,
+    points=3, masked=False, gap=0, traced=False, integers=False, seed=0,
+):  # fmt: skip
+    """`gap` leaves unused keys around the levels, and stores those in reverse."""
+    draw, table = Draw(seed, batch), np.array(shapes, np.int32)
+    rank, areas = table.shape[1], table.prod(1)
+    keys, starts = areas.sum() + gap * (len(shapes) + 1), np.cumsum(areas) - areas
+    if gap:
+        starts = keys - np.cumsum(areas + gap)
+    is_ragged = isinstance(points, tuple)
+    counts = points if is_ragged else (points,) * len(shapes)
+    axes = (queries, heads, sum(counts)) if is_ragged else (queries, heads, len(shapes), points)
+    sides = np.repeat(table[:, ::-1], counts, 0)
+    pixels = draw.between_pixels(-2, sides + 1, queries, heads, sum(counts), rank)
+    locations = pixels if rule == "geometric" else (pixels + 0.5) / sides
+    locations = locations.astype(np.int32 if integers else np.float32).reshape(*batch, *axes, rank)
+    operands = (draw.normal(keys, heads, channels), locations, draw.normal(*axes))
+
+    def function(value, locations, weights, mask=None, **options):
+        own_shapes, own_starts = shapes, tuple(starts) if gap else None
+        if traced:
+            own_shapes, own_starts = jax.lax.optimization_barrier((table, starts if gap else None))
+        options |= {"level_start_index": own_starts, "query_mask": mask}
+        if rule == "geometric":
+            return jd.geometric_kernel_attention(value, own_shapes, locations, weights, **options)
+        options |= {"method": rule, "points_per_level": points if is_ragged else None}
+        return jd.deform_attention(value, own_shapes, locations, weights, **options)
+
+    return Case(
+        "geometric_kernel_attention" if rule == "geometric" else "deform_attention",
+        function,
+        functools.partial(oracle.attention, shapes=shapes, starts=starts, points=counts, rule=rule),
+        (*operands, draw.integers(0, 3, queries) > 0) if masked else operands,
+        batch,
+        coordinates=1,
+    )
+
+
+def _grid(draw, image, window, groups, strides, padding, dilation):
+    """Offsets, the oracle's options and the op's, with `lax` as the authority on the geometry."""
+    pads, ones = padding, (1,) * len(image)
+    strides, dilation = strides or ones, dilation or ones
+    if isinstance(padding, str):
+        spans = [d * (k - 1) + 1 for k, d in zip(window, dilation, strict=True)]
+        pads = jax.lax.padtype_to_pads(image, spans, strides, padding)
+    output = jax.eval_shape(
+        lambda x, k: jax.lax.conv_general_dilated(x, k, strides, pads, rhs_dilation=dilation),
+        np.zeros((1, 1, *image), np.float32),
+        np.zeros((1, 1, *window), np.float32),
+    ).shape[2:]
+    common = {"strides": strides, "dilation": dilation}
+    return (
+        draw.between_pixels(-3, 3, *output, groups, *window, len(image)),
+        {**common, "before": [low for low, _ in pads]},
+        {**common, "padding": padding},
+    )
+
+
+def aggregate(
+    batch=(2,), *, image=(5, 6), window=(3, 2), heads=2, channels=8, strides=None, padding="SAME",
+    dilation=None, scale=1.0, seed=0,
+):  # fmt: skip
+    draw = Draw(seed, batch)
+    offsets, theirs, ours = _grid(draw, image, window, heads, strides, padding, dilation)
+    return Case(
+        "deform_aggregate",
+        functools.partial(jd.deform_aggregate, offset_scale=scale, **ours),
+        functools.partial(oracle.deform_aggregate, scale=scale, **theirs),
+        (
+            draw.normal(*image, heads * channels),
+            offsets,
+            draw.normal(*offsets.shape[len(batch) : -1]),
+        ),
+        batch,
+        coordinates=1,
+    )
+
+
+def conv(
+    batch=(2,), *, image=(5, 6), window=(3, 2), heads=2, channels=8, features=5, groups=1,
+    strides=None, padding="SAME", dilation=None, modulated=True, seed=0,
+):  # fmt: skip
+    draw = Draw(seed, batch)
+    offsets, theirs, ours = _grid(draw, image, window, heads, strides, padding, dilation)
+    operands = (
+        draw.normal(*image, heads * channels),
+        draw.normal(*window, heads * channels // groups, features, shared=True),
+        offsets,
+        draw.normal(*offsets.shape[len(batch) : -1]),
+    )
+    return Case(
+        "deform_conv",
+        functools.partial(jd.deform_conv, feature_group_count=groups, precision="highest", **ours),
+        functools.partial(oracle.deform_conv, groups=groups, **theirs),
+        operands if modulated else operands[:3],
+        batch,
+        coordinates=2,
+        shared=(1,),
+    )
+
+
+def sample(
+    batch=(2,), *, image=(5, 7), points=(4, 3), queries=None, heads=1, channels=8, method="linear",
+    padding="zeros", reach=3, seed=0,
+):  # fmt: skip
+    """Points go `reach` pixels past the image. `heads` just multiply the channels."""
+    draw, options = Draw(seed, batch), {"method": method, "padding": padding}
+    points = points if queries is None else (queries,)
+    coordinates = draw.between_pixels(-reach, np.add(image, reach - 1), *points, len(image))
+    return Case(
+        "sample",
+        functools.partial(jd.sample, **options),
+        functools.partial(oracle.sample, **options),
+        (draw.normal(*image, heads * channels), coordinates),
+        batch,
+        coordinates=1,
+    )
+
+
+def prelu(batch=(2,), *, axes=(3, 8, 20), axis=-2, slope=None, seed=0):
+    draw = Draw(seed, batch)
+    x = draw.normal(*axes)
+    return Case(
+        "prelu",
+        functools.partial(jd.prelu, axis=axis),
+        functools.partial(oracle.prelu, axis=axis),
+        (
+            x + np.sign(x) / 16,
+            draw.normal(*((axes[axis],) if slope is None else slope), shared=True),
+        ),
+        batch,
+        shared=(1,),
+    )
+
+
+def score(batch=(2,), *, queries=3, siblings=4, samples=5, keys=11, heads=2, channels=8, seed=0):
+    draw = Draw(seed, batch)
+    operands = (
+        draw.normal(queries, siblings, heads, channels),
+        draw.normal(keys, heads, channels),
+        draw.integers(-1, keys + 1, queries, samples, heads),
+    )
+    return Case("quadtree_score", jd.quadtree_score, oracle.quadtree_score, operands, batch, 1, 2)
+
+
+def gather(
+    batch=(2,), *, queries=3, siblings=4, samples=5, keys=11, heads=2, channels=8, shared=True,
+    seed=0,
+):  # fmt: skip
+    draw = Draw(seed, batch)
+    operands = (
+        draw.normal(queries, siblings, samples, heads),
+        draw.normal(keys, heads, channels),
+        draw.integers(-1, keys + 1, queries, *(() if shared else (siblings,)), samples, heads),
+    )
+    return Case(
+        "quadtree_aggregate",
+        jd.quadtree_aggregate,
+        oracle.quadtree_aggregate,
+        operands,
+        batch,
+        1,
+        2,
+    )
+
+
+discrete = functools.partial(attention, rule="discrete")
+geometric = functools.partial(attention, rule="geometric")
+
+OPS = {
+    "deform_attention": functools.partial(attention, masked=True),
+    "deform_aggregate": aggregate,
+    "deform_conv": conv,
+    "geometric_kernel_attention": functools.partial(geometric, integers=True),
+    "quadtree_score": score,
+    "quadtree_aggregate": gather,
+    "sample": sample,
+    "prelu": prelu,
+}
+
+# Every sampler, and so all that takes `heads` and `channels`.
+SAMPLERS = {
+    **{name: build for name, build in OPS.items() if name != "prelu"},
+    "discrete": discrete,
+    "rounded": geometric,
+    "own_indices": functools.partial(gather, shared=False),
+    # Each number of corners, under each layout. A volume's three sides differ.
+    "attention_1d": functools.partial(attention, shapes=((9,), (4,)), masked=True),
+    "attention_3d": functools.partial(attention, shapes=((3, 4, 5), (2, 1, 3))),
+    "aggregate_3d": functools.partial(aggregate, image=(3, 4, 5), window=(1, 3, 2)),
+    "conv_1d": functools.partial(conv, image=(11,), window=(3,)),
+    "conv_3d": functools.partial(conv, image=(3, 4, 5), window=(2, 1, 3)),
+    "sample_1d": functools.partial(sample, image=(9,), padding="border"),
+    "sample_3d": functools.partial(sample, image=(3, 4, 5)),
+    "sample_nearest": functools.partial(sample, method="nearest", padding="border"),
+    "sample_cubic": functools.partial(sample, method="cubic", padding="border"),
+}
+
+
+def has_window(name):
+    """Whether the sampler's queries are the pixels of its `image`."""
+    return "conv" in name or name in ("deform_aggregate", "aggregate_3d")

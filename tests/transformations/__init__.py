@@ -1,0 +1,1 @@
+"""The ops under JAX's transformations: derivatives, `vmap`, `jit` and export."""

@@ -1,0 +1,58 @@
+"""XLA's CPU products and sums crash the process at rank 8, which a few batch axes can reach."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdeform as jd
+from tests.support import processes
+from tests.support.cases import OPS
+from tests.support.harness import assert_close, check
+
+
+def check_batch_axes(name, devices):
+    jax.config.update("jax_num_cpu_devices", devices)
+    for rank in 3, 4:
+        check(OPS[name]((2,) * rank), "xla")
+
+
+def check_hessians(name, devices):
+    jax.config.update("jax_num_cpu_devices", devices)
+    case = OPS[name]((2, 2))
+
+    def loss(scales, implementation):
+        operands = list(case.operands)
+        for i, scale in zip(case.floats, scales, strict=False):
+            operands[i] = operands[i] * (1 if i == case.coordinates else scale)
+        return (case.function(*operands, implementation=implementation) ** 2).sum()
+
+    hessians = jax.jit(jax.vmap(jax.hessian(loss), (0, None)), static_argnums=1)
+    scales = jnp.linspace(1, 2, 8).reshape(2, 4)
+    assert_close(hessians(scales, "native"), np.asarray(hessians(scales, "xla")))
+
+
+def check_quadtree_attention(variant, devices):
+    jax.config.update("jax_num_cpu_devices", devices)
+    rng = np.random.default_rng(0)
+    maps = [[rng.normal(size=(8, s, s, 2, 4)).astype(np.float32) for s in (8, 16)] for _ in "qkv"]
+
+    def loss(maps, batch):
+        maps = jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), maps)
+        return (jd.quadtree_attention(*maps, 3, variant=variant) ** 2).sum()
+
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    jax.tree.map(assert_close, gradient(maps, (2, 2, 2)), gradient(maps, (8,)))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [
+        *((function, name) for function in (check_batch_axes, check_hessians) for name in OPS),
+        *((check_quadtree_attention, variant) for variant in "AB"),
+    ],
+)
+def test_many_batch_axes(function, argument, devices):
+    processes.run(function, argument, devices, XLA_FLAGS="")
