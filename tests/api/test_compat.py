@@ -10,7 +10,7 @@ from tests.support.harness import assert_close, native_calls
 
 
 def run(function, *arrays, implementation, **options):
-    jitted = jax.jit(lambda *own: function(*own, implementation=implementation, **options))
+    jitted = jax.jit(lambda *args: function(*args, implementation=implementation, **options))
     assert bool(native_calls(jitted.lower(*arrays).as_text())) == (implementation == "native")
     return jitted(*arrays)
 
@@ -59,6 +59,6 @@ def test_dcnv3_and_dcnv4(remove_center, implementation):
     packed = np.pad(packed, [(0, 0)] * 3 + [(0, 5)], constant_values=np.nan)
     options = {"kernel_size": (3, 5), "groups": 2, "padding": (1, 2), "offset_scale": 1.5}
     options |= {"remove_center": remove_center, "implementation": implementation}
-    flat = [own.reshape(2, 5, 6, -1) for own in (offset, mask)]
+    flat = [array.reshape(2, 5, 6, -1) for array in (offset, mask)]
     assert_close(run(compat.dcnv3, x, *flat, **options), case.expected[0])
     assert_close(run(compat.dcnv4, x, packed, **options), case.expected[0])

@@ -27,7 +27,7 @@ def along_row(pixels, **options):
     def run(x):
         return read(x), jax.grad(lambda x: read(x).sum())(x)
 
-    return tuple(own.tolist() for own in jax.jit(run)(np.float32(pixels)))
+    return tuple(array.tolist() for array in jax.jit(run)(np.float32(pixels)))
 
 
 @pytest.mark.matrix

@@ -33,7 +33,7 @@ def test_kernel_taps():
     offsets = np.zeros((10, 20, 1, 3, 3, 2))
     offsets[4, 7, 0, 0, 2] = 1.5, -3
     ax = plot.kernel_taps(IMAGE, offsets, (4, 7), strides=2, padding=1, input_shape=(20, 40))
-    regular, moved = (own.get_offsets() for own in ax.collections)
+    regular, moved = (marks.get_offsets() for marks in ax.collections)
     # The tap is at (y, x) = (7, 15) on the input, whose pixels are two of the image's.
     np.testing.assert_allclose([regular[2], moved[2]], [[30.5, 14.5], [24.5, 17.5]])
 

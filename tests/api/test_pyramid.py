@@ -18,10 +18,10 @@ def test_flatten_and_back(features):
     flat, shapes = pyramid.flatten(levels, feature_axes=len(features))
     assert shapes == SHAPES
     np.testing.assert_array_equal(flat[:, 24 + 1 * 3 + 2], levels[1][:, 1, 2])
-    for own, level in zip(
+    for restored, level in zip(
         pyramid.unflatten(flat, shapes, feature_axes=len(features)), levels, strict=True
     ):
-        np.testing.assert_array_equal(own, level)
+        np.testing.assert_array_equal(restored, level)
 
 
 def test_unflatten_at_given_starts():
@@ -36,11 +36,11 @@ def test_valid_ratios():
     assert_close(pyramid.valid_ratios(masks), expected)
 
 
-def test_a_reference_point_samples_its_own_key():
+def test_a_reference_point_samples_the_key_at_its_position():
     value = Draw(0, ()).normal(30, 1, 4)
     locations = pyramid.reference_points(SHAPES)[:, None, :, None]
-    own_level = np.repeat(np.eye(2, dtype=np.float32), (24, 6), 0)[:, None, :, None]
-    assert_close(jd.deform_attention(value, SHAPES, locations, own_level), value)
+    same_level = np.repeat(np.eye(2, dtype=np.float32), (24, 6), 0)[:, None, :, None]
+    assert_close(jd.deform_attention(value, SHAPES, locations, same_level), value)
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -81,12 +81,12 @@ def test_sampling_locations(reference_shape, counts):
     references, offsets = draw.normal(*reference_shape), draw.normal(2, 7, 3, 6, 2)
     expected = np.zeros(offsets.shape)
     for sample, level in enumerate(np.repeat([0, 1], counts or 3)):
-        own = references[..., level % reference_shape[-2], None, :]
-        is_box = own.shape[-1] == 4
+        ref = references[..., level % reference_shape[-2], None, :]
+        is_box = ref.shape[-1] == 4
         unit = (
-            own[..., 2:] / (2 * (counts or (3, 3))[level]) if is_box else 1 / np.flip(SHAPES[level])
+            ref[..., 2:] / (2 * (counts or (3, 3))[level]) if is_box else 1 / np.flip(SHAPES[level])
         )
-        expected[..., sample, :] = own[..., :2] + offsets[..., sample, :] * unit
+        expected[..., sample, :] = ref[..., :2] + offsets[..., sample, :] * unit
     offsets = offsets if counts else offsets.reshape(2, 7, 3, 2, 3, 2)
     actual = pyramid.sampling_locations(references, offsets, SHAPES, points_per_level=counts)
     assert_close(actual, expected.reshape(offsets.shape))

@@ -37,8 +37,8 @@ def test_reference_points(shapes, traced):
     table, keys = np.array(shapes), sum(map(math.prod, shapes))
     ratios = np.random.default_rng(0).uniform(0.5, 1, table.shape).astype(np.float32)
     expected = [
-        ((np.array(pixel) + 0.5) / sides)[::-1] / own * ratios
-        for sides, own in zip(shapes, ratios, strict=True)
+        ((np.array(pixel) + 0.5) / sides)[::-1] / ratio * ratios
+        for sides, ratio in zip(shapes, ratios, strict=True)
         for pixel in np.ndindex(sides)
     ]
 

@@ -76,8 +76,8 @@ void Run(std::string_view op, int version, int thread_count) {
   // Helpers are joined only at the end, so that some outlive their loops, as on a busy pool.
   std::vector<std::thread> helpers;
   const Threads threads(thread_count, [&](auto task) { helpers.emplace_back(std::move(task)); });
-  ForEachRunner([&](std::string_view name, int own_version, auto runner) {
-    if (name == op && own_version == version) runner.value(threads, call);
+  ForEachRunner([&](std::string_view name, int runner_version, auto runner) {
+    if (name == op && runner_version == version) runner.value(threads, call);
   });
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

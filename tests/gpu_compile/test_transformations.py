@@ -28,11 +28,11 @@ def test_a_hessian_vector_product(name):
     case = OPS[name]()
 
     def product(tangents, *operands):
-        def gradients(*own):
-            return passes_of(case, "atomic")(own[0].sum() * case.cotangent, *own)[1]
+        def gradients(*arrays):
+            return passes_of(case, "atomic")(arrays[0].sum() * case.cotangent, *arrays)[1]
 
-        def of_floats(own):
-            return gradients(*(own.get(i, x) for i, x in enumerate(operands)))
+        def of_floats(floats):
+            return gradients(*(floats.get(i, x) for i, x in enumerate(operands)))
 
         return jax.jvp(of_floats, [{i: operands[i] for i in tangents}], [tangents])
 

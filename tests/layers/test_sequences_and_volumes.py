@@ -52,7 +52,7 @@ def test_deform_attention(shapes, boxes):
 
 
 @pytest.mark.parametrize("rank", [1, 3])
-def test_each_head_starts_on_a_ray_of_its_own(rank):
+def test_each_head_starts_on_a_different_ray(rank):
     layer = layers.DeformAttention(8, num_levels=1, spatial_axes=rank, rngs=nnx.Rngs(0))
     rays = np.asarray(layer.sampling_offsets.bias[...]).reshape(8, 4, rank)
     assert_close(rays, rays[:, :1] * np.arange(1, 5)[:, None])

@@ -318,14 +318,14 @@ def test_the_way_back_gives_copies_of_what_was_loaded():
 
 
 @pytest.mark.parametrize("example", LAYERS.values(), ids=LAYERS)
-def test_each_layer_comes_back_from_its_own_state_dict(example):
+def test_each_layer_comes_back_from_its_state_dict(example):
     saved, loaded = random_layer(example.construct), example.abstract()
     layers.load_state_dict(loaded, layers.state_dict(saved))
     assert jax.tree.structure(loaded) == jax.tree.structure(saved)
     np.testing.assert_equal(*jax.device_get([jax.tree.leaves(x) for x in (loaded, saved)]))
 
 
-def test_quadtree_attention_also_takes_its_own_names():
+def test_quadtree_attention_also_takes_its_flax_names():
     layer, draw = random_layer(LAYERS["QuadTreeAttention"].construct), Draw(1, ())
     authors = layers.state_dict(layer)
     entries = {f"{x}_proj.weight": draw.normal(16, 16) for x in ("query", "key", "value", "output")}

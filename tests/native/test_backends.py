@@ -63,7 +63,7 @@ def test_a_tpu_gets_plain_jax_without_a_warning():
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 @pytest.mark.parametrize("name", OPS)
-def test_gpus_lower_to_their_own_targets(install, platform, name):
+def test_each_gpu_lowers_to_its_targets(install, platform, name):
     install(platform, backends.Backend(harness.backend().module, is_gpu=True))
     text = lower_for(platform, OPS[name]())
     assert f"jaxdeform_gpu_{name}_forward_v" in text

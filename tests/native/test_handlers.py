@@ -21,15 +21,15 @@ Refusal = (ValueError, jax.errors.JaxRuntimeError)
 
 @functools.cache
 def recorded(name):
-    own = calls.record(OPS[name]()) + calls.record(OPS[name](), tangent=True)
+    found = calls.record(OPS[name]()) + calls.record(OPS[name](), tangent=True)
     if name == "deform_attention":
-        own += calls.record(attention(traced=True))
+        found += calls.record(attention(traced=True))
     if harness.backend().is_gpu:
-        own += calls.record(OPS[name](), deterministic=True)
+        found += calls.record(OPS[name](), deterministic=True)
         for scatter in "merged", "sparse":
             with mock.patch.dict(os.environ, JAXDEFORM_GPU_SCATTER=scatter):
-                own += calls.record(OPS[name]())
-    return list({call.signature(): call for call in own}.values())
+                found += calls.record(OPS[name]())
+    return list({call.signature(): call for call in found}.values())
 
 
 def changed(call, field, name, value):
@@ -45,10 +45,10 @@ def retyped(call, field, name, shape, dtype):
 def each_buffer(name):
     for call in recorded(name):
         for field in "operands", "results":
-            for own, x in getattr(call, field).items():
+            for key, x in getattr(call, field).items():
                 # The kernels never index an operand that is updated in place, only its result.
-                if field == "results" or own not in call.results:
-                    yield call, field, own, x
+                if field == "results" or key not in call.results:
+                    yield call, field, key, x
 
 
 def is_refused(call):
@@ -63,23 +63,23 @@ def is_refused(call):
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", OPS)
 def test_a_buffer_of_another_shape_is_refused(name):
-    for call, field, own, x in each_buffer(name):
-        label = f"sorted {own}" if "sorted" in call.target else own
+    for call, field, key, x in each_buffer(name):
+        label = f"sorted {key}" if "sorted" in call.target else key
         for axis in range(x.ndim):
             shape = (*x.shape[:axis], 2 * x.shape[axis] + 1, *x.shape[axis + 1 :])
-            refused = is_refused(retyped(call, field, own, shape, x.dtype))
-            assert refused or (label, axis) in FREE_AXES, (call.target, own, axis)
+            refused = is_refused(retyped(call, field, key, shape, x.dtype))
+            assert refused or (label, axis) in FREE_AXES, (call.target, key, axis)
         # XLA drops a call whose result is empty.
         for shape in [(*x.shape, 1), ()] + [(0, *x.shape[1:])] * (field == "operands"):
-            assert is_refused(retyped(call, field, own, shape, x.dtype)), (call.target, own, shape)
+            assert is_refused(retyped(call, field, key, shape, x.dtype)), (call.target, key, shape)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("name", OPS)
 def test_a_buffer_of_another_kind_of_dtype_is_refused(name):
-    for call, field, own, x in each_buffer(name):
+    for call, field, key, x in each_buffer(name):
         for dtype in np.int8, np.int32 if x.dtype == bool else bool:
-            assert is_refused(retyped(call, field, own, x.shape, dtype)), (call.target, own, dtype)
+            assert is_refused(retyped(call, field, key, x.shape, dtype)), (call.target, key, dtype)
 
 
 @pytest.mark.matrix
@@ -117,8 +117,8 @@ def test_a_gpu_call_survives_where_xla_places_its_results(name):
     for call in updating:
         call = changed(call, "operands", "data_grad", call.operands["data_grad"] + 1)
         both = zip(call.results, call.run(aliases={}), call.run(), strict=True)
-        for own, apart, in_place in both:
-            if own not in SCRATCH:
+        for key, apart, in_place in both:
+            if key not in SCRATCH:
                 harness.assert_close(np.float32(apart), np.float32(in_place))
     for call in recorded(name):
         if (
@@ -146,13 +146,13 @@ def test_extreme_attributes_are_refused_or_harmless(name):
 @pytest.mark.parametrize("name", OPS)
 def test_missing_buffers_and_wild_integers_leave_the_backend_working(name):
     rng = np.random.default_rng(0)
-    for call, field, own, x in each_buffer(name):
+    for call, field, key, x in each_buffer(name):
         if len(getattr(call, field)) > 1:
             with contextlib.suppress(*Refusal):
-                changed(call, field, own, None).run()
+                changed(call, field, key, None).run()
         if field == "operands" and x.dtype == np.int32:
             wild = rng.choice(np.int32([-(2**31), -1, 0, 1, 5, 46341, 2**31 - 1]), x.shape)
-            changed(call, field, own, wild).run()
+            changed(call, field, key, wild).run()
     harness.check(OPS[name](), "native")
 
 

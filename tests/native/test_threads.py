@@ -54,7 +54,7 @@ def crowd_the_pool():
     case = THREADED["attention"]()
     value, *rest = case.operands
     values = [value + i for i in range(12)]
-    run = jax.jit(lambda own: [case.function(x, *rest, implementation="native") for x in own])
+    run = jax.jit(lambda inputs: [case.function(x, *rest, implementation="native") for x in inputs])
     assert len(native_calls(run.lower(values).compile().as_text())) == 12
     expected = [case.function(x, *rest) for x in values]
     with concurrent.futures.ThreadPoolExecutor(6) as callers:

@@ -18,7 +18,7 @@ WITH_FLOAT_COORDINATES = {
 
 
 @pytest.mark.parametrize("name", WITH_FLOAT_COORDINATES)
-def test_nan_coordinate_spoils_only_its_own_output(name, implementation):
+def test_nan_coordinate_spoils_only_the_output_that_reads_it(name, implementation):
     case = WITH_FLOAT_COORDINATES[name]()
     coordinates = case.operands[case.coordinates].copy()
     samples = coordinates.reshape(-1, 2)

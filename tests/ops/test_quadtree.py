@@ -60,7 +60,7 @@ def pyramids(levels=3, batch=(2,), dtype=np.float32):
 def expected_attention(inputs, top_k, variant, weights):
     wide = jax.tree.map(lambda x: x.astype(np.float64), inputs)
     examples = [jax.tree.map(lambda x, i=i: x[i], wide) for i in range(len(wide[0][0]))]
-    return np.stack([oracle.quadtree_attention(*own, top_k, variant, weights) for own in examples])
+    return np.stack([oracle.quadtree_attention(*one, top_k, variant, weights) for one in examples])
 
 
 @pytest.mark.matrix
@@ -110,9 +110,9 @@ def test_attention_gradients_match_the_oracles_differences(variant, implementati
     inputs, rng = pyramids(batch=(1,), dtype=np.float64), np.random.default_rng(1)
     cotangent = rng.normal(size=(1, 4, 8, 2, 5))
 
-    def loss(own):
+    def loss(levels):
         return (
-            jd.quadtree_attention(*own, 2, variant=variant, implementation=implementation)
+            jd.quadtree_attention(*levels, 2, variant=variant, implementation=implementation)
             * cotangent
         ).sum()
 

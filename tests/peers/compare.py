@@ -42,13 +42,13 @@ def assert_agree(ours, theirs, arrays, implementation, tolerance=None):
     cotangent = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
     gradients = torch.autograd.grad(expected, tensors, tensor(cotangent), materialize_grads=True)
 
-    def run(*own):
-        result, pull_back = jax.vjp(lambda *a: ours(*a, implementation=implementation), *own)
+    def run(*operands):
+        result, pull_back = jax.vjp(lambda *a: ours(*a, implementation=implementation), *operands)
         return result, *pull_back(cotangent)
 
     with jax.default_matmul_precision("highest"):
         compiled = jax.jit(run).lower(*arrays).compile()
     assert bool(native_calls(compiled.as_text())) == (implementation == "native")
     assert expected.abs().max() > 0.1
-    for i, (own, peer) in enumerate(zip(compiled(*arrays), [expected, *gradients], strict=True)):
-        assert_close(np.asarray(own), peer.detach().numpy(), tolerance, label=f"output {i}")
+    for i, (actual, peer) in enumerate(zip(compiled(*arrays), [expected, *gradients], strict=True)):
+        assert_close(np.asarray(actual), peer.detach().numpy(), tolerance, label=f"output {i}")

@@ -50,9 +50,9 @@ CHANNELS_FIRST = {
 }
 
 
-@pytest.mark.parametrize(("peer", "own"), CHANNELS_FIRST.values(), ids=CHANNELS_FIRST)
-def test_a_module_on_images(peer, own):
-    theirs, ours, x = perturbed(peer()), own(), Draw(0, (2,)).normal(4, 5, 6)
+@pytest.mark.parametrize(("peer", "build"), CHANNELS_FIRST.values(), ids=CHANNELS_FIRST)
+def test_a_module_on_images(peer, build):
+    theirs, ours, x = perturbed(peer()), build(), Draw(0, (2,)).normal(4, 5, 6)
     for buffer in filter(torch.is_floating_point, theirs.buffers()):
         buffer += torch.rand_like(buffer)
     layers.load_state_dict(ours, theirs.state_dict())
@@ -95,9 +95,12 @@ def test_float8_in_a_file_is_refused_with_a_way_that_works(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (lambda own: own, r"got PReLU; pass its state_dict\(\)"),
-        (lambda own: copy.deepcopy(own).to("meta").state_dict(), r"\['weight'\] must be a dense"),
-        (lambda own: {"weight": own.weight.to_sparse()}, r"\['weight'\] must be a dense"),
+        (lambda module: module, r"got PReLU; pass its state_dict\(\)"),
+        (
+            lambda module: copy.deepcopy(module).to("meta").state_dict(),
+            r"\['weight'\] must be a dense",
+        ),
+        (lambda module: {"weight": module.weight.to_sparse()}, r"\['weight'\] must be a dense"),
     ],
 )
 def test_what_holds_no_arrays_is_refused(source, message):

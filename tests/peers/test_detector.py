@@ -58,8 +58,8 @@ def padded_batch():
 
 def run_theirs(model, images, mask):
     targets = [
-        {"class_labels": tensor(own[own >= 0]), "boxes": tensor(boxes[own >= 0])}
-        for own, boxes in zip(LABELS, TARGETS, strict=True)
+        {"class_labels": tensor(labels[labels >= 0]), "boxes": tensor(boxes[labels >= 0])}
+        for labels, boxes in zip(LABELS, TARGETS, strict=True)
     ]
     return model.double()(tensor(images.transpose(0, 3, 1, 2)), tensor(mask), labels=targets)
 

@@ -20,7 +20,7 @@ def test_deform_conv(conformance_cases, implementation):
     assert len(conformance_cases) >= 4
     for case in conformance_cases:
         (op,) = case.model.graph.node
-        attributes = {own.name: onnx.helper.get_attribute_value(own) for own in op.attribute}
+        attributes = {field.name: onnx.helper.get_attribute_value(field) for field in op.attribute}
         top, left, bottom, right = attributes.get("pads", [0] * 4)
         (((x, weight, offset, *optional), (expected,)),) = case.data_sets
         result = compat.deform_conv2d(

@@ -14,7 +14,7 @@ def test_the_device_clock_sees_each_run_and_says_when_it_does_not():
     assert device_time.milliseconds(lambda: None) is None
 
 
-def test_a_peer_that_fails_or_is_wrong_costs_its_own_entry(capsys):
+def test_a_peer_that_fails_or_is_wrong_loses_only_its_entry(capsys):
     def broken(workload):
         raise KeyError("no such backend")
 

@@ -18,5 +18,5 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in headings]
                 assert anchor in slugs, (page.name, anchor)

@@ -22,7 +22,7 @@ class Item:
 
 
 def test_a_seed_repeats_its_sample_and_the_seeds_together_cover_everything():
-    items = [Item(case, own) for case in range(48) for own in ("native", "xla")]
+    items = [Item(case, form) for case in range(48) for form in ("native", "xla")]
     samples = [selection.select(items, seed, everything=False) for seed in range(1000)]
     assert samples[0] == selection.select(items, 0, everything=False) != samples[1]
     assert {len(sample) for sample in samples} == {6 + 1}

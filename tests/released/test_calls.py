@@ -48,6 +48,6 @@ def test_calls_are_made_as_they_were_released():
 
 def test_released_targets_are_still_registered():
     released = {line.partition("(")[0] for line in RELEASED.read_text().splitlines()}
-    for backend in filter(lambda own: own.module, BACKENDS.values()):
-        own = {name for name in released if ("_gpu_" in name) == backend.is_gpu}
-        assert own and own <= dict(backend.targets()).keys()
+    for backend in filter(lambda candidate: candidate.module, BACKENDS.values()):
+        targets = {name for name in released if ("_gpu_" in name) == backend.is_gpu}
+        assert targets and targets <= dict(backend.targets()).keys()

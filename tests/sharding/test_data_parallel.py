@@ -30,7 +30,7 @@ each_op = pytest.mark.parametrize("name", OPS)
 
 
 def make_mesh(kind, shape=(4,), names=("x",)):
-    kinds = [AxisType[own] for own in kind.split()]
+    kinds = [AxisType[name] for name in kind.split()]
     return jax.make_mesh(shape, names, axis_types=tuple(kinds * (len(shape) // len(kinds))))
 
 
@@ -82,8 +82,8 @@ def test_two_sharded_batch_axes(name, kind, mapped, implementation):
         axes = [None if i in case.shared else 0 for i in range(len(case.operands))]
         case = dataclasses.replace(
             case,
-            function=lambda *own, **kw: jax.vmap(functools.partial(inner.function, **kw), axes)(
-                *own
+            function=lambda *args, **kw: jax.vmap(functools.partial(inner.function, **kw), axes)(
+                *args
             ),
         )
     mesh = make_mesh(kind, (2, 2), ("x", "y"))
@@ -139,8 +139,8 @@ def test_any_other_sharding_gives_right_values(name, kind, seed, implementation)
     _, *operands = place(case, mesh, [P(), *map(random_spec, case.operands)])
 
     def loss(floats):
-        own = (floats.get(i, x) for i, x in enumerate(operands))
-        result = case.function(*own, implementation=implementation)
+        args = (floats.get(i, x) for i, x in enumerate(operands))
+        result = case.function(*args, implementation=implementation)
         return (result * case.cotangent).sum(), result
 
     with jax.set_mesh(mesh):

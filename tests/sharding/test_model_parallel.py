@@ -134,7 +134,7 @@ def test_quadtree_attention(spec, implementation):
     inputs = [[draw.normal(2 << i, 4 << i, 2, 4) for i in range(2)] for _ in range(3)]
     of_keys = P(spec[0], None, None, *spec[3:])
     with jax.set_mesh(make_mesh("Explicit", (2, 2), ("x", "y"))):
-        sharded = [jax.device_put(own, of_keys if i else spec) for i, own in enumerate(inputs)]
+        sharded = [jax.device_put(x, of_keys if i else spec) for i, x in enumerate(inputs)]
         compiled = jax.jit(jax.grad(loss)).lower(sharded).compile()
     assert collectives(compiled.as_text()) <= {"all-reduce"}
     jax.tree.map(assert_close, compiled(sharded), jax.jit(jax.grad(loss))(inputs))
@@ -155,7 +155,7 @@ def test_random_meshes_and_shardings_give_right_values(name, draw, seed):
         parts = [()] * x.ndim
         for mesh_axis in rng.sample(mesh.axis_names, len(shape)):
             axis = rng.randrange(min(x.ndim, 4))
-            if x.shape[axis] % math.prod(mesh.shape[own] for own in (*parts[axis], mesh_axis)) == 0:
+            if x.shape[axis] % math.prod(mesh.shape[a] for a in (*parts[axis], mesh_axis)) == 0:
                 parts[axis] += (mesh_axis,)
         return P(*(part or None for part in parts))
 
@@ -163,8 +163,8 @@ def test_random_meshes_and_shardings_give_right_values(name, draw, seed):
     _, *operands = place(case, mesh, [P(), *specs])
 
     def loss(floats, operands):
-        own = (floats.get(i, x) for i, x in enumerate(operands))
-        result = case.function(*own, implementation=implementation)
+        args = (floats.get(i, x) for i, x in enumerate(operands))
+        result = case.function(*args, implementation=implementation)
         return (result * case.cotangent).sum(), result
 
     with jax.set_mesh(mesh):

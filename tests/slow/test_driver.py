@@ -32,7 +32,7 @@ def build(name, *options):
 
 @pytest.fixture(scope="module")
 def on_arm():
-    missing = [own for own in ("qemu-aarch64", "aarch64-linux-gnu-g++") if not shutil.which(own)]
+    missing = [tool for tool in ("qemu-aarch64", "aarch64-linux-gnu-g++") if not shutil.which(tool)]
     assert not missing, "install Debian's qemu-user and g++-aarch64-linux-gnu"
     options = {
         "SYSTEM_NAME": "Linux",
@@ -56,8 +56,8 @@ def item(kind, name, x):
 
 
 def run_in(command, threads, reports, call):
-    items = [item("operand", *own) for own in call.operands.items()]
-    items += [item("result", *own) for own in call.results.items()]
+    items = [item("operand", *pair) for pair in call.operands.items()]
+    items += [item("result", *pair) for pair in call.results.items()]
     for name, x in sorted(call.config().items()):
         if isinstance(x, str):
             items.append(item("string", name, np.frombuffer(x.encode(), np.uint8)))
@@ -91,7 +91,7 @@ def test_neon(on_arm, name, dtype):
     with jax.enable_x64(dtype == jnp.float64):
         for sizes in [{}] if name == "prelu" else [{"channels": 7}, {"channels": 76}]:
             case = (OPS | SAMPLERS)[name](**sizes).astype(dtype, dtype)
-            assert {own for own, _ in check(case, on_arm, 2)} == {"neon"}
+            assert {isa for isa, _ in check(case, on_arm, 2)} == {"neon"}
 
 
 @pytest.mark.parametrize("name", THREADED)

@@ -34,8 +34,8 @@ def assert_only_at_the_end(x, last):
 
 
 def both_passes(op, *arrays):
-    def run(*own):
-        result, pull_back = jax.vjp(op, *own)
+    def run(*operands):
+        result, pull_back = jax.vjp(op, *operands)
         return result, *pull_back(result)
 
     return jax.jit(run)(*arrays)
@@ -81,7 +81,7 @@ def test_prelu(axis):
     x = marked(BATCH, HEIGHT, WIDTH, CHANNELS, last=-RAMP)
     slope = np.full(x.shape[axis], 2, np.float32)
     assert_only_at_the_end(jd.prelu(x, slope, axis=axis), -2 * RAMP)
-    backward = jax.jit(lambda x: jax.vjp(lambda *own: jd.prelu(*own, axis=axis), x, slope)[1](x))
+    backward = jax.jit(lambda x: jax.vjp(lambda *args: jd.prelu(*args, axis=axis), x, slope)[1](x))
     x_gradient, slope_gradient = backward(x)
     np.testing.assert_array_equal(np.asarray(x_gradient)[-1, -1, -1].astype(float), -2 * RAMP)
     assert slope_gradient[-1] == (RAMP**2).reshape(-1, 1 if axis == 3 else CHANNELS)[-1].sum()

@@ -59,7 +59,7 @@ def intercept(case, run, backend=None, deterministic=False, tangent=False):
     def run_call(*arrays, target, results, aliases, attributes):
         attributes = dict(attributes)
         operands = dict(zip(attributes.pop("operands").split(), arrays, strict=True))
-        types = [jax.ShapeDtypeStruct(*own) for own in results]
+        types = [jax.ShapeDtypeStruct(*result) for result in results]
         results = dict(zip(attributes.pop("results").split(), types, strict=True))
         return jax.device_put(run(RawCall(target, operands, results, attributes)))
 

@@ -63,19 +63,19 @@ class Case:
         for example in np.ndindex(self.batch):
             at = [() if i in self.shared else example for i in range(len(wide))]
             with np.errstate(invalid="ignore"):
-                own, pull_back = self.oracle(*(x[i] for x, i in zip(wide, at, strict=True)))
-                own_gradients = pull_back(self.cotangent[example].astype(np.float64))
-            result[example] = own
+                output, pull_back = self.oracle(*(x[i] for x, i in zip(wide, at, strict=True)))
+                example_gradients = pull_back(self.cotangent[example].astype(np.float64))
+            result[example] = value
             for i in self.floats:
-                gradients[i][at[i]] += own_gradients[i]
+                gradients[i][at[i]] += example_gradients[i]
         return result, gradients
 
     @functools.cached_property
     def tangents(self):
         """One for each float operand."""
         rng = np.random.default_rng(2)
-        own = {i: self.operands[i] for i in self.floats}
-        return {i: rng.normal(size=x.shape).astype(x.dtype) for i, x in own.items()}
+        floats = {i: self.operands[i] for i in self.floats}
+        return {i: rng.normal(size=x.shape).astype(x.dtype) for i, x in floats.items()}
 
     def moved(self, tangents, step):
         """The case in float64, `step` along `tangents`."""
@@ -87,7 +87,7 @@ class Case:
 
     def expected_tangent(self, tangents, step=1e-6):
         """The oracle's central difference. No sample is within such a step of a kink."""
-        ahead, behind = (self.moved(tangents, own).expected[0] for own in (step, -step))
+        ahead, behind = (self.moved(tangents, signed).expected[0] for signed in (step, -step))
         return (ahead - behind) / (2 * step)
 
 
@@ -127,14 +127,14 @@ def attention(
     operands = (draw.normal(keys, heads, channels), locations, draw.normal(*axes))
 
     def function(value, locations, weights, mask=None, **options):
-        own_shapes, own_starts = shapes, tuple(starts) if gap else None
+        shapes_arg, starts_arg = shapes, tuple(starts) if gap else None
         if traced:
-            own_shapes, own_starts = jax.lax.optimization_barrier((table, starts if gap else None))
-        options |= {"level_start_index": own_starts, "query_mask": mask}
+            shapes_arg, starts_arg = jax.lax.optimization_barrier((table, starts if gap else None))
+        options |= {"level_start_index": starts_arg, "query_mask": mask}
         if rule == "geometric":
-            return jd.geometric_kernel_attention(value, own_shapes, locations, weights, **options)
+            return jd.geometric_kernel_attention(value, shapes_arg, locations, weights, **options)
         options |= {"method": rule, "points_per_level": points if is_ragged else None}
-        return jd.deform_attention(value, own_shapes, locations, weights, **options)
+        return jd.deform_attention(value, shapes_arg, locations, weights, **options)
 
     return Case(
         "geometric_kernel_attention" if rule == "geometric" else "deform_attention",

@@ -76,8 +76,8 @@ def both_passes(case, wanted=None, **options):
 
     @strict_promotion()
     def run(cotangent, *operands):
-        def function(own):
-            return case.function(*(own.get(i, x) for i, x in enumerate(operands)), **options)
+        def function(floats):
+            return case.function(*(floats.get(i, x) for i, x in enumerate(operands)), **options)
 
         result, pull_back = jax.vjp(function, {i: operands[i] for i in wanted})
         return result, pull_back(cotangent)[0]
@@ -90,8 +90,8 @@ def push_forward(case, **options):
 
     @strict_promotion()
     def run(tangents, *operands):
-        def function(own):
-            return case.function(*(own.get(i, x) for i, x in enumerate(operands)), **options)
+        def function(floats):
+            return case.function(*(floats.get(i, x) for i, x in enumerate(operands)), **options)
 
         return jax.jvp(function, [{i: operands[i] for i in tangents}], [tangents])
 

@@ -94,8 +94,8 @@ def attention(value, locations, weights, mask=None, *, shapes, starts, points, r
     w = np.where(live[:, None, None], weights.reshape(xy.shape[:-1]), 0)
     result, levels = np.zeros((queries, heads, channels)), []
     for sides, start, end, count in zip(shapes, starts, np.cumsum(points), points, strict=True):
-        own, keys = slice(end - count, end), slice(start, start + np.prod(sides))
-        in_axis_order = xy[:, :, own, ::-1]
+        span, keys = slice(end - count, end), slice(start, start + np.prod(sides))
+        in_axis_order = xy[:, :, span, ::-1]
         positions = {
             "bilinear": in_axis_order * sides - 0.5,
             "discrete": np.trunc(in_axis_order * sides + 0.5),
@@ -106,17 +106,17 @@ def attention(value, locations, weights, mask=None, *, shapes, starts, points, r
             tent if rule == "bilinear" else one_hot,
         )
         samples, pull = interpolate(image, list(np.moveaxis(positions, -1, 0)), profile)
-        result += (samples * w[:, :, own, None]).sum(2)
-        levels.append((own, keys, sides, samples, pull))
+        result += (samples * w[:, :, span, None]).sum(2)
+        levels.append((span, keys, sides, samples, pull))
 
     def pull_back(g):
         g = g * live[:, None, None]
         d_value, d_xy, d_w = np.zeros(value.shape), np.zeros(xy.shape), np.zeros(w.shape)
-        for own, keys, sides, samples, pull in levels:
-            d_image, *d_positions = pull(g[:, :, None] * w[:, :, own, None])
+        for span, keys, sides, samples, pull in levels:
+            d_image, *d_positions = pull(g[:, :, None] * w[:, :, span, None])
             d_value[keys] = d_image.reshape(np.prod(sides), heads, channels)
-            d_xy[:, :, own] = (np.stack(d_positions, -1) * sides)[..., ::-1]
-            d_w[:, :, own] = (samples * g[:, :, None]).sum(-1)
+            d_xy[:, :, span] = (np.stack(d_positions, -1) * sides)[..., ::-1]
+            d_w[:, :, span] = (samples * g[:, :, None]).sum(-1)
         return d_value, d_xy.reshape(locations.shape), d_w.reshape(weights.shape), None
 
     return result * live[:, None, None], pull_back
@@ -162,8 +162,8 @@ def deform_conv(x, kernel, offsets, modulation=None, *, strides, before, dilatio
     def pull_back(g):
         g = g.reshape(len(columns), kernel.shape[-1])
         parts = list(zip(pairs, np.split(g, groups, -1), strict=True))
-        d_columns = np.concatenate([np.tensordot(own, k, (1, 2)) for (_, k), own in parts], -1)
-        d_kernel = np.concatenate([np.tensordot(c, own, (0, 0)) for (c, _), own in parts], -1)
+        d_columns = np.concatenate([np.tensordot(dy, k, (1, 2)) for (_, k), dy in parts], -1)
+        d_kernel = np.concatenate([np.tensordot(c, dy, (0, 0)) for (c, _), dy in parts], -1)
         d_x, d_offsets, d_modulation = pull(d_columns)
         return d_x, d_kernel.reshape(kernel.shape), d_offsets, d_modulation
 
@@ -219,7 +219,7 @@ def quadtree_attention(queries, keys, values, top_k, variant, level_weights):
             z = np.array([query @ keys[level][(*t, head)] for t in candidates]) / len(query) ** 0.5
             if variant == "A" and level:
                 p = np.concatenate(
-                    [own * softmax(z[4 * i : 4 * i + 4]) for i, own in enumerate(parents_p)]
+                    [parent * softmax(z[4 * i : 4 * i + 4]) for i, parent in enumerate(parents_p)]
                 )
             else:
                 p = softmax(z)

@@ -17,7 +17,7 @@ def blocks(page):
 def pages_with_code(*, with_peers):
     code = {page: "".join(blocks(page)) for page in PAGES}
     peers = re.compile("import (torch|jax2onnx)")
-    return [page for page, own in code.items() if own and bool(peers.search(own)) == with_peers]
+    return [page for page, text in code.items() if text and bool(peers.search(text)) == with_peers]
 
 
 def run(page):

@@ -48,8 +48,10 @@ def problem(name):
     case = OPS[name]().astype(np.float64, np.float64, np.float64)
 
     def f(steps):
-        own = {i: case.operands[i] + steps[n] * case.tangents[i] for n, i in enumerate(case.floats)}
-        result = case.function(*(own.get(i, x) for i, x in enumerate(case.operands)))
+        floats = {
+            i: case.operands[i] + steps[n] * case.tangents[i] for n, i in enumerate(case.floats)
+        }
+        result = case.function(*(floats.get(i, x) for i, x in enumerate(case.operands)))
         return (result * case.cotangent).sum()
 
     def gradient(moved):

@@ -33,7 +33,7 @@ def export_both_passes(case, shapes, implementation, platforms=None, **options):
     run = both_passes(case, implementation=implementation, **options)
     arguments = (case.cotangent, *case.operands)
     call = export(
-        lambda *own: jax.tree.leaves(run(*own)),
+        lambda *args: jax.tree.leaves(run(*args)),
         arguments,
         shapes,
         implementation,
@@ -118,8 +118,8 @@ def test_symbolic_queries_and_images(name, deterministic, implementation, patch)
 def test_quadtree_attention_must_know_how_many_keys_it_selects():
     inputs = pyramids()
     shapes = [
-        [f"_, {2**i}*{y}, {2**i}*{x}, ..." for i in range(len(own))]
-        for own, (y, x) in zip(inputs, ["uv", "yx", "yx"], strict=True)
+        [f"_, {2**i}*{y}, {2**i}*{x}, ..." for i in range(len(levels))]
+        for levels, (y, x) in zip(inputs, ["uv", "yx", "yx"], strict=True)
     ]
     attend = functools.partial(jd.quadtree_attention, top_k=3)
     with pytest.raises(ValueError, match=r"keys\[0\] must have a concrete.*Y \* X >= top_k"):

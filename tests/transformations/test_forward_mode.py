@@ -28,7 +28,7 @@ def check_tangent(case, moving=None, tolerance=None):
     compiled = jax.jit(run).lower(tangents, *case.operands).compile()
     # A slope's own term is one product, which is left to XLA.
     passes = ["forward"] if (case.op, moving) == ("prelu", (1,)) else ["forward", "tangent"]
-    assert set(native_calls(compiled.as_text())) == {f"{case.op}_{own}" for own in passes}
+    assert set(native_calls(compiled.as_text())) == {f"{case.op}_{name}" for name in passes}
     expected = case.expected_tangent(tangents)
     for variant in harness.variants():
         result, tangent = compiled(tangents, *case.operands)
@@ -111,7 +111,7 @@ def test_the_tangent_at_a_pixel_is_the_one_from_the_right(implementation):
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border"])
-def test_bad_numbers_stay_in_their_own_tangents(padding):
+def test_bad_numbers_do_not_spread_to_other_tangents(padding):
     """A point that a division by zero sent away has an infinite tangent, and does not move."""
     image = np.arange(12, dtype=np.float32).reshape(3, 4, 1)
     points = np.float32([[np.inf, np.inf], [np.nan, 1.5], [0.5, 1.5]])
@@ -149,7 +149,7 @@ def test_linearize_and_its_transposes(name):
     _, linear = jax.linearize(function, *floats)
     _, pull_back = jax.vjp(function, *floats)
     twice = jax.linear_transpose(pull_back, case.cotangent)
-    for push in lambda own: linear(*own), lambda own: twice(own)[0]:
+    for push in lambda vectors: linear(*vectors), lambda vectors: twice(vectors)[0]:
         compiled = jax.jit(push).lower(tangents).compile()
         assert set(native_calls(compiled.as_text())) == {f"{name}_tangent"}
         assert_close(compiled(tangents), expected)
@@ -193,15 +193,15 @@ def test_the_transpose_in_the_coordinates_is_refused():
     case = cases.sample()
     x, coordinates = case.operands
     with pytest.raises(ValueError, match=r"sample: only a linear function .* coordinates"):
-        jax.linear_transpose(lambda own: jd.sample(x, own), coordinates)(case.cotangent)
+        jax.linear_transpose(lambda points: jd.sample(x, points), coordinates)(case.cotangent)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["A", "B"])
 def test_quadtree_attention(variant):
     def push(inputs, implementation):
-        def attend(own):
-            return jd.quadtree_attention(*own, 3, variant=variant, implementation=implementation)
+        def attend(levels):
+            return jd.quadtree_attention(*levels, 3, variant=variant, implementation=implementation)
 
         return jax.jvp(attend, [inputs], [jax.tree.map(jnp.cos, inputs)])[1]
 

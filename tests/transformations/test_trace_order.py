@@ -84,7 +84,7 @@ def check_step(case, mode, transforms, wanted, history):
 def test_derivatives_are_right_whatever_was_traced_before(name, seed, request):
     case, rng = OPS[name](), random.Random(f"{seed} {name}")
     sizes = range(1, len(case.floats) + 1)
-    subsets = [own for size in sizes for own in itertools.combinations(case.floats, size)]
+    subsets = [subset for size in sizes for subset in itertools.combinations(case.floats, size)]
     history = []
     for _ in range(8 if request.config.getoption("--all") else 1):
         # Coming back to a subset, after another has been traced, is what meets a stale cache.

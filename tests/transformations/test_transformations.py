@@ -40,8 +40,8 @@ def of_floats(case, **options):
     """The op as a function of its float operands, and those."""
 
     def function(*floats):
-        own = dict(zip(case.floats, floats, strict=True))
-        return case.function(*(own.get(i, x) for i, x in enumerate(case.operands)), **options)
+        by_index = dict(zip(case.floats, floats, strict=True))
+        return case.function(*(by_index.get(i, x) for i, x in enumerate(case.operands)), **options)
 
     return function, tuple(case.operands[i] for i in case.floats)
 
@@ -108,7 +108,7 @@ def test_only_inputs_are_saved(name):
 def test_a_backward_pass_alone_runs_no_forward_kernel(name):
     case = OPS[name]()
     _, calls = compile_and_run(
-        lambda *own: both_passes(case)(*own)[1], case.cotangent, *case.operands
+        lambda *args: both_passes(case)(*args)[1], case.cotangent, *case.operands
     )
     assert set(calls) == {"backward"}
 
@@ -118,7 +118,7 @@ def test_a_backward_pass_alone_runs_no_forward_kernel(name):
 def test_an_unwanted_gradient_is_not_computed(name, how):
     case = OPS[name]()
     run = both_passes(case, (case.coordinates,) if how == "not asked for" else None)
-    lowered = jax.jit(lambda *own: run(*own)[1][case.coordinates]).lower(
+    lowered = jax.jit(lambda *args: run(*args)[1][case.coordinates]).lower(
         case.cotangent, *case.operands
     )
     assert 'results = "coordinates_grad"' in lowered.as_text()
@@ -282,7 +282,7 @@ def test_a_checkpoint_policy_saves_results_by_name(name, names):
 def check_policy(name, names):
     function, floats = of_floats(OPS[name]())
     policy = jax.checkpoint_policies.save_only_these_names(names)
-    loss = jax.checkpoint(lambda *own: jnp.sin(function(*own)).sum(), policy=policy)
+    loss = jax.checkpoint(lambda *args: jnp.sin(function(*args)).sum(), policy=policy)
     text = jax.jit(jax.value_and_grad(loss)).lower(*floats).as_text()
     assert native_calls(text).count(f"{name}_forward") == (2 if names == "another" else 1)
 
