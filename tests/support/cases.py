@@ -65,7 +65,7 @@ class Case:
             with np.errstate(invalid="ignore"):
                 output, pull_back = self.oracle(*(x[i] for x, i in zip(wide, at, strict=True)))
                 example_gradients = pull_back(self.cotangent[example].astype(np.float64))
-            result[example] = value
+            result[example] = output
             for i in self.floats:
                 gradients[i][at[i]] += example_gradients[i]
         return result, gradients
