@@ -35,7 +35,13 @@ CONTENTS = {
     ],
     "Notebooks": ["examples/*"],
     "Reference": ["docs/api", "docs/glossary"],
-    "Contributing": ["CONTRIBUTING", "docs/development", "docs/architecture", "docs/adding_an_op"],
+    "Contributing": [
+        "CONTRIBUTING",
+        "docs/development",
+        "docs/architecture",
+        "docs/adding_an_op",
+        "docs/profiling",
+    ],
 }
 
 project = html_title = "jaxdeform"
