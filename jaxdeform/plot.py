@@ -1,4 +1,4 @@
-"""Pictures of where the ops look, drawn over an image with Matplotlib.
+"""Plots where the ops sample, over an image, with Matplotlib.
 
 Each function takes one example's arrays and an `image [Y, X]` or `[Y, X, 3]` of any resolution that
 spans the feature map. It draws on `ax`, or on a new figure, and returns the axes, whose
@@ -25,12 +25,12 @@ with needing("plot", "jaxdeform.plot"):
 
 __all__ = ["kernel_taps", "quadtree_regions", "sampling_points"]
 
-# Brighter than anything in a dimmed photograph, and told apart without red against green.
+# These stand out against a dimmed photograph, and are distinct with red-green colour blindness.
 _LEVEL_COLORS = ("#00e5ff", "#ffee00", "#ff5cf4", "#ffffff")
 
 
 class _Canvas:
-    """An image, on which (x, y) runs from 0 to 1 between its outer edges."""
+    """Draws over an image in normalised (x, y): 0 and 1 are the image's outer edges."""
 
     def __init__(self, check: Checks, image: Any, ax: Axes | None) -> None:
         image = np.asarray(image)
@@ -79,7 +79,7 @@ def sampling_points(
     reference_point: ArrayLike | Sequence[float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One query's samples in `deform_attention`: a colour for each head, an area for each weight.
+    """Plots one query's samples in `deform_attention`. Colour shows the head, and area the weight.
 
     Args:
       sampling_locations: `[H, L, P, 2]` or `[H, samples, 2]`, normalised (x, y).
@@ -115,7 +115,7 @@ def kernel_taps(
     input_shape: Sequence[int] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """One output pixel's taps in `deform_conv`, each joined to its place on the regular grid.
+    """Plots one output pixel's taps in `deform_conv`, with lines to their undeformed positions.
 
     Args:
       offsets: `[Yo, Xo, G, kh, kw, 2]` as (dy, dx). Each group gets a colour.
@@ -164,13 +164,13 @@ def quadtree_regions(
     variant: Variant = "B",
     ax: Axes | None = None,
 ) -> Axes:
-    """The keys that one query and its ancestors select in `quadtree_attention`, level by level.
+    """Outlines the keys that a query and its ancestors select in `quadtree_attention`, by level.
 
     Args:
       image: spans the keys' map, and is dimmed. The query is marked where it would lie on it.
       queries, keys, top_k, variant: as `quadtree_attention` takes them, with no batch axes.
       pixel: (y, x) at the finest level of queries.
-      head: whose selection to draw.
+      head: the head whose selection is drawn.
     """
     check = Checks("plot.quadtree_regions")
     query_maps, key_maps = check_pyramids(check, queries=queries, keys=keys)
@@ -186,7 +186,7 @@ def quadtree_regions(
     tree = Quadtree(
         check.counts("top_k", top_k, depth), variant, Settings.resolve(check, None, False)
     )
-    own = (
+    one_head = (
         [jnp.asarray(level[:, :, head : head + 1], jnp.float32) for level in maps]
         for maps in (query_maps, key_maps)
     )
@@ -194,7 +194,7 @@ def quadtree_regions(
     canvas = _Canvas(check, image, ax)
     canvas.dim()
     outline = [patheffects.withStroke(linewidth=3, foreground="black")]
-    for i, level in enumerate(tree.descend(*own)):
+    for i, level in enumerate(tree.descend(*one_head)):
         if level.selected is None:
             break
         cells = np.array(key_maps[i].shape[1::-1])

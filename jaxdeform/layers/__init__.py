@@ -1,16 +1,16 @@
-"""Flax NNX layers over the ops, and the way from PyTorch's checkpoints and back.
+"""Flax NNX layers built on the ops, and conversion from and to PyTorch checkpoints.
 
 Every layer takes these keywords:
 
-- `dtype`: of the computation; by default what the inputs and the parameters promote to. Coordinates
-  and softmaxes stay in float32 under a 16-bit one.
-- `param_dtype`: of the parameters.
-- `implementation`, `deterministic_grad`: as the ops take them.
+- `dtype`: the dtype of the computation; by default what the inputs and the parameters promote to.
+  With a 16-bit dtype, coordinates and softmaxes stay in float32.
+- `param_dtype`: the dtype of the parameters.
+- `implementation`, `deterministic_grad`: passed on to the ops.
 - `rngs`: for the initial parameters.
 
 All but `PReLU` also take Flax's `precision`, `kernel_init` and `bias_init`. The initialisers apply
-to the projections, or to `DeformConv`'s own kernel and bias. Whatever predicts offsets and weights
-starts as the layer's authors start it.
+to the projections, or to `DeformConv`'s kernel and bias. The sublayers that predict offsets and
+weights are initialised as in the authors' code.
 """
 
 from jaxdeform._core.extras import require_flax as _require_flax

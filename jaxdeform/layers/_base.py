@@ -1,4 +1,4 @@
-"""What the layers have in common."""
+"""The layers' base class, and their dtype helpers."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ ZEROS = nnx.initializers.zeros
 
 
 def common_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """Layers mix dtypes on purpose, so this holds under JAX's strict promotion too."""
+    """The promoted dtype. Layers mix dtypes on purpose, so this ignores JAX's strict promotion."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)
 
 
 def promote(arrays: Any, /, *, dtype: DTypeLike | None = None, **_: Any) -> Any:
-    """The `promote_dtype` of the Flax modules inside a layer."""
+    """The `promote_dtype` hook for the Flax modules inside a layer."""
     dtype = dtype or common_dtype(*(x.dtype for x in arrays if x is not None))
     return tuple(None if x is None else jnp.asarray(x, dtype) for x in arrays)
 
@@ -37,7 +37,7 @@ def split_last(x: jax.Array, *axes: int) -> jax.Array:
 
 
 class Layer(nnx.Module):
-    """Holds the keywords that the layers share."""
+    """Stores and checks the keyword arguments that all layers take."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A checkpoint's arrays by name, from a mapping or from safetensors files."""
+"""Reads a checkpoint's arrays by name, from a mapping or from safetensors files."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ import numpy as np
 from jaxdeform._core.checks import Checks
 from jaxdeform._core.extras import needing
 
-# Each entry is read when it is wanted, so one layer costs little of a large file.
+# Entries are read lazily, so loading one layer from a large file reads only that layer's arrays.
 Readers = dict[str, Callable[[], Any]]
 
 _SOURCES = (
@@ -42,7 +42,9 @@ def _from_mapping(check: Checks, state_dict: Mapping[str, Any], key: str) -> Any
     entry = state_dict[key]
     if not hasattr(entry, "detach"):
         return entry
-    try:  # A torch.Tensor. NumPy cannot take its bfloat16 or its float8, which float32 holds.
+    # This is a torch.Tensor. NumPy has no bfloat16 or float8, so widen those to float32, which is
+    # exact.
+    try:
         entry = entry.detach().cpu()
         is_narrow = entry.is_floating_point() and entry.element_size() < 4
         return np.asarray(entry.float() if is_narrow else entry)
@@ -52,15 +54,15 @@ def _from_mapping(check: Checks, state_dict: Mapping[str, Any], key: str) -> Any
 
 
 def _checkpoint_in(check: Checks, folder: Path) -> Path:
-    # In archives and on foreign disks, macOS puts a file's attributes in "._" plus its name.
+    # In archives and on non-Apple file systems, macOS stores a file's attributes in "._<name>".
     paths = [path for path in folder.iterdir() if not path.name.startswith("._")]
     indexes = {path: match[1] for path in paths if (match := _INDEX.search(path.name))}
     files = {path for path in paths if path.suffix.lower() == ".safetensors"}
     shards = {path for path in files if _SHARD.search(path.name)}
     shards.update(*(_weight_map(check, index).values() for index in indexes))
-    plain_indexes = {index for index, variant in indexes.items() if not variant}
-    # A variant's index is the last resort.
-    files = ((files - shards) | plain_indexes) or set(indexes)
+    main_indexes = {index for index, variant in indexes.items() if not variant}
+    # Use a variant's index, such as the fp16 one, only if the folder has no other checkpoint.
+    files = ((files - shards) | main_indexes) or set(indexes)
     if not files:
         got = f"the folder {folder}, which has {'shards but no index' if shards else 'neither'}"
         check.fail("state_dict", _SOURCES, got)
@@ -71,7 +73,7 @@ def _checkpoint_in(check: Checks, folder: Path) -> Path:
 
 
 def _weight_map(check: Checks, index: Path) -> dict[str, Path]:
-    """The shard that holds each key."""
+    """Reads an index file, and returns the path of the shard that holds each key."""
     try:
         names = json.loads(index.read_bytes())["weight_map"]
         return {key: index.parent / name for key, name in names.items()}

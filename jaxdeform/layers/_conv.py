@@ -21,26 +21,28 @@ LECUN_NORMAL = nnx.initializers.lecun_normal()
 class DeformConv(Layer):
     """mmcv's `ModulatedDeformConv2dPack`, or `DeformConv2dPack` if not `modulated`.
 
-    A zero-initialised `conv_offset` of the same geometry gives `2 G kh kw` offsets, ordered
-    `(G, kh, kw, 2)` as (dy, dx), and then the logits of the modulation. So a new modulated layer
-    gives half of what an ordinary convolution would, as in mmcv.
+    `conv_offset` is a zero-initialised convolution with the same window, strides and padding. It
+    predicts `2 G kh kw` offsets, ordered `(G, kh, kw, 2)` as (dy, dx), and then the modulation's
+    logits. Since sigmoid(0) = 0.5, a new modulated layer outputs half of what an ordinary
+    convolution would, as in mmcv.
 
     Args:
-      in_features: of `x`, and of any `offset_features`.
-      out_features: of the result.
+      in_features: the number of channels of `x`, and of any `offset_features`.
+      out_features: the number of channels of the result.
       kernel_size: `(kh, kw)`, or one integer for both. A tuple of one or three sizes makes a layer
         for sequences or volumes, with as many entries in each offset and in the options below.
       strides: (y, x), or one integer for both.
-      padding: as `jaxdeform.deform_conv` takes it. With a stride, `"SAME"` pads other sides than
-        PyTorch's `padding=1` does: the shapes agree and the values do not.
+      padding: as `jaxdeform.deform_conv` takes it. With a stride, `"SAME"` pads different sides
+        from PyTorch's `padding=1`, so the shapes agree but the values do not.
       dilation: (y, x), or one integer for both.
-      feature_group_count: a divisor of both numbers of features.
+      feature_group_count: a divisor of both `in_features` and `out_features`.
       offset_groups: `G`, a divisor of `in_features`.
       modulated: whether a sigmoid scales each sample, as in DCNv2.
       use_bias: whether the result has a bias.
-      use_conv_offset: without `conv_offset` this is torchvision's `DeformConv2d`. The caller passes
-        `offsets` and any `modulation`, which then stand in for `offset_groups` and `modulated`.
-      kernel_init: by default Flax's. For mmcv's modulated layer's, pass
+      use_conv_offset: whether the layer predicts its offsets. If not, it is torchvision's
+        `DeformConv2d`: the caller passes `offsets` and any `modulation`, and `offset_groups` and
+        `modulated` have no effect.
+      kernel_init: by default Flax's. To initialise like mmcv's modulated layer, pass
         `nnx.initializers.variance_scaling(1 / (3 * feature_group_count), "fan_in", "uniform")`.
     """
 
@@ -89,7 +91,7 @@ class DeformConv(Layer):
         self.bias = (
             nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
         )
-        # As data, so that a subclass can put a network of its own here, as BasicVSR++ does.
+        # `nnx.data` lets a subclass replace even a None with another network, as BasicVSR++ does.
         self.conv_offset = nnx.data(self._offset_convolution(rngs) if use_conv_offset else None)
 
     def _offset_convolution(self, rngs: nnx.Rngs) -> nnx.Conv:
@@ -114,11 +116,11 @@ class DeformConv(Layer):
         offsets: ArrayLike | None = None,
         modulation: ArrayLike | None = None,
     ) -> jax.Array:
-        """Convolves.
+        """Applies the convolution.
 
         Args:
           x: `[..., Y, X, in_features]`.
-          offset_features: of `x`'s shape, for `conv_offset` to read in place of `x`.
+          offset_features: an array of `x`'s shape, from which to predict the offsets instead.
           offsets: `[..., Yo, Xo, G, kh, kw, 2]` as (dy, dx), with `use_conv_offset=False`.
           modulation: `[..., Yo, Xo, G, kh, kw]`, likewise. It is used as given.
 

@@ -13,11 +13,12 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """A variable, or one layer's slice of a stacked variable, as PyTorch lays it out."""
+    """A variable, or one layer's slice of a stacked variable, with its layout in PyTorch."""
 
-    path: str  # Of attributes and stack indices from the root. A shared variable has several.
+    # Attribute names and stack indices from the root. A shared variable has several paths.
+    path: str
     variable: nnx.Variable[Any]
-    index: tuple[int, ...]  # Along the leading axes of a stack, and otherwise empty.
+    index: tuple[int, ...]  # The position along a stack's leading axes; empty if not stacked.
     order: tuple[int, ...]  # The remaining axes, in PyTorch's order.
     flipped: tuple[int, ...] = ()
 
@@ -27,7 +28,7 @@ class Part:
 
     @property
     def identity(self) -> tuple[int, tuple[int, ...]]:
-        """The same under each path to a shared variable."""
+        """A key that is equal for all paths to the same shared variable."""
         return id(self.variable), self.index
 
     def to_torch(self, array: np.ndarray) -> np.ndarray:
@@ -39,17 +40,17 @@ class Part:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    """An array that a checkpoint may hold: its parts end to end, less any padding after them."""
+    """An array that a checkpoint may hold: its parts concatenated, minus any trailing padding."""
 
     name: str
     shape: Shape
     parts: tuple[Part, ...]
-    is_usual: bool = True  # Rather than another form of the same variables, or an optional one.
+    is_usual: bool = True  # False for an optional entry, or an alternative form of the variables.
     # An entry with no parts is a buffer whose value follows from the layer's options.
     constant: np.ndarray | None = None
-    meaning: str = ""  # Of a constant that the checkpoint's must equal.
-    # A stacked variable in one piece, which is no layout of PyTorch's. The first release saved
-    # every stack so; now only a stack that cannot be split into its layers is.
+    meaning: str = ""  # For error messages: the rule that the checkpoint's constant must obey.
+    # Whether this is a stacked variable stored in one piece, which PyTorch cannot read. The first
+    # release saved every stack that way. Now it happens only if a stack cannot be split by layer.
     is_whole_stack: bool = False
 
     def variant(self, is_usual: bool = False, **changes: Any) -> "Entry":
@@ -73,7 +74,7 @@ class Entry:
 
 
 def one_form_each(entries: Iterable[Entry], preferred: Iterable[Entry] = ()) -> list[Entry]:
-    """Entries that hold each variable once: the preferred, then the usual, then any that fit."""
+    """Picks one entry per variable: a preferred one, else the usual one, else any that fits."""
     entries, preferred = list(entries), set(preferred)
     required = {part.path for entry in entries if entry.is_usual for part in entry.parts}
     chosen: set[Entry] = set()

@@ -20,12 +20,13 @@ class GeometricKernelAttention(PyramidAttention):
     """MapTR's attention over a fixed window of pixels around each reference point.
 
     Args:
-      features: of the query, the memory and the result.
+      features: the number of channels of the query, the memory and the result.
       num_heads: a divisor of `features`.
-      num_levels: of the memory's pyramid.
+      num_levels: the number of levels in the memory's pyramid.
       kernel_size: the window, as `(kh, kw)` or one integer for both.
-      dilation: the distance between its taps, likewise.
-      use_output_proj: MapTR leaves the projection to the module that sums over cameras.
+      dilation: the distance between the window's taps, in the same form.
+      use_output_proj: whether to apply the output projection. MapTR applies it later, in the module
+        that sums over cameras.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class GeometricKernelAttention(PyramidAttention):
         memory_mask: ArrayLike | None = None,
         query_mask: ArrayLike | None = None,
     ) -> jax.Array:
-        """As `DeformAttention`, but `reference_points [..., Q, H or 1, 2]` are for each head."""
+        """As in `DeformAttention`, but `reference_points [..., Q, H or 1, 2]` are per head."""
         sizes: Sizes = {"H": self.num_heads}
         weights = self._weights(self._query(query, query_mask, sizes))
         value = self._value(memory, memory_mask, sizes)

@@ -22,7 +22,7 @@ _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMS
 _MATRICES = (nnx.Linear, nnx.Conv, nnx.ConvTranspose, DeformConv)
 _GATE = {"center_feature_scale_proj.": "center_feature_scale_proj_"}
 
-# How names start here, and in PyTorch. All others are the same in both.
+# Maps the start of a name in Flax to its start in PyTorch. Other names are the same in both.
 _NAMES: dict[Any, dict[str, str]] = {
     _MATRICES: {"kernel": "weight"},
     _NORMS: {"scale": "weight", "mean": "running_mean", "var": "running_var"},
@@ -49,15 +49,15 @@ def _for_kind(table: dict[Any, dict[str, str]], node: Any) -> dict[str, str]:
 def entries(
     node: Any, names: Sequence[Collection[str]] | None = (), path: str = "", index: Index = ()
 ) -> list[Entry]:
-    """Every entry that could fill a variable from `node` down, named from `node`.
+    """Lists every entry that could fill a variable under `node`, with names relative to `node`.
 
     Args:
       node: a module or a container.
-      names: sets of full names, the most important first. Shapes often allow a stack's index at
-        several places in a name, and the place that matches most of these wins. `None` leaves
-        all stacks whole.
-      path: from the root to `node`.
-      index: the layer that is meant, in each of the stacks around `node`.
+      names: sets of full names, the most important first. The shapes often allow a stack's index at
+        several positions in a name, and the position that matches most of these names wins. `None`
+        leaves all stacks whole.
+      path: the path from the root to `node`.
+      index: the current layer's index in each of the stacks that enclose `node`.
     """
     if names is None or not (count := _tree.stack_size(node, len(index))):
         return _module_entries(node, names, path, index)
@@ -66,7 +66,7 @@ def entries(
         for i in range(count)
         for entry in _under(i, entries(node, names, f"{path}{i}.", (*index, i)))
     ]
-    # An index never falls inside one of these, whose entries are named as a whole.
+    # These modules rename their entries as a unit, so a stack index cannot go inside their names.
     is_indivisible = isinstance(node, Layer | nnx.MultiHeadAttention)
     by_child = _module_entries(node, None if is_indivisible else names, path, index)
 
@@ -109,10 +109,10 @@ def _module_entries(
 def _variable_entries(
     module: Any, attribute: str, variable: nnx.Variable[Any], path: str, index: Index
 ) -> list[Entry]:
-    as_it_is = part = Part(path, variable, index, tuple(range(variable.ndim - len(index))))
+    untransposed = part = Part(path, variable, index, tuple(range(variable.ndim - len(index))))
     is_matrix = attribute == "kernel" and isinstance(module, _MATRICES)
     if is_matrix:
-        *window, inner, outer = as_it_is.order
+        *window, inner, outer = untransposed.order
         part = Part(path, variable, index, (outer, inner, *window))
         if isinstance(module, nnx.ConvTranspose) and not module.transpose_kernel:
             part = Part(path, variable, index, (inner, outer, *window), flipped=tuple(window))
@@ -123,8 +123,8 @@ def _variable_entries(
         entry = dataclasses.replace(entry, is_whole_stack=len(part.shape) > len(single))
 
     if is_matrix and isinstance(module, nnx.ConvTranspose):
-        return [entry, Entry(attribute, as_it_is.shape, (as_it_is,), is_usual=False)]
-    if is_matrix and isinstance(module, nnx.Linear):  # From a 1x1 convolution of any rank.
+        return [entry, Entry(attribute, untransposed.shape, (untransposed,), is_usual=False)]
+    if is_matrix and isinstance(module, nnx.Linear):  # It may be saved as a 1x1 convolution.
         return [entry, *(entry.variant(shape=entry.shape + (1,) * rank) for rank in (1, 2, 3))]
     if is_matrix and isinstance(module, nnx.Conv) and set(entry.shape[2:]) == {1}:
         return [entry, entry.variant(shape=entry.shape[:2])]
@@ -136,13 +136,13 @@ def _under_authors_names(module: Any, entry: Entry, names: dict[str, str]) -> li
         if entry.name.startswith(ours):
             name, is_usual = theirs + entry.name.removeprefix(ours), entry.is_usual
             if isinstance(module, QuadTreeAttention) and name.endswith("_proj.weight"):
-                is_usual = len(entry.shape) == 4  # Its authors' are 1x1 convolutions.
+                is_usual = len(entry.shape) == 4  # The authors use 1x1 convolutions.
             return [entry.variant(name=name, is_usual=is_usual), entry.variant()]
     return [entry]
 
 
 def _point_scales(layer: DeformAttention) -> list[Entry]:
-    """RT-DETRv2's and D-FINE's buffer. It alone tells points (4, 4, 4) from (3, 6, 3)."""
+    """RT-DETRv2's and D-FINE's buffer. Only it tells num_points (4, 4, 4) from (3, 6, 3)."""
     scales = np.repeat(1 / np.array(layer.num_points, np.float32), layer.num_points)
     meaning = f"be 1 / P for each sample, with the layer's num_points={layer.num_points}"
     return [
@@ -162,7 +162,7 @@ def _without_padding_rows(layer: DCNv4, found: list[Entry]) -> list[Entry]:
 
 
 def _packed_projections(found: list[Entry], *, is_usual: bool) -> list[Entry]:
-    """`torch.nn.MultiheadAttention` stacks three projections in one array."""
+    """Entries for `torch.nn.MultiheadAttention`, which stacks q, k and v in one array."""
     by_name = {entry.name: entry for entry in reversed(found)}
     packed = []
     for kind in "weight", "bias":
@@ -175,7 +175,7 @@ def _packed_projections(found: list[Entry], *, is_usual: bool) -> list[Entry]:
 
 
 def _multi_head_attention(module: nnx.MultiHeadAttention, path: str, index: Index) -> list[Entry]:
-    """As `torch.nn.MultiheadAttention` saves it, or as transformers' models do."""
+    """Entries in the layouts of `torch.nn.MultiheadAttention` and of transformers' models."""
     separate = []
     for ours, theirs in ("query", "q"), ("key", "k"), ("value", "v"), ("out", "out"):
         linear = getattr(module, ours)
@@ -204,7 +204,7 @@ def _multi_head_attention(module: nnx.MultiHeadAttention, path: str, index: Inde
 
 
 def pads_unlike_pytorch(module: nnx.Module) -> bool:
-    """Whether a stride makes `"SAME"` give the shape of PyTorch's padding, but other values."""
+    """Whether strided `"SAME"` padding gives PyTorch's output shape but different values."""
     convolutions = nnx.Conv | nnx.ConvTranspose | DeformConv
     if not isinstance(module, convolutions) or module.padding != "SAME":
         return False

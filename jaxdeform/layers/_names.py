@@ -1,4 +1,4 @@
-"""Selects and renames a checkpoint's keys, and explains those that do not fit."""
+"""Selects and renames a checkpoint's keys, and describes missing and unexpected ones."""
 
 import difflib
 import re
@@ -9,7 +9,7 @@ from jaxdeform._core.checks import Checks
 
 Pattern = str | re.Pattern[str]
 
-_SHOWN = 6
+_SHOWN = 6  # How many keys an error message lists.
 
 
 def read_prefix(check: Checks, prefix: Any) -> str:
@@ -30,7 +30,7 @@ def _compile(check: Checks, argument: str, pattern: Any) -> re.Pattern[str]:
 def select(
     check: Checks, keys: Iterable[str], prefix: str, rename: Any, ignore: Any
 ) -> dict[str, str]:
-    """The key for each name that is left after `prefix`, `rename` and `ignore`."""
+    """Applies `prefix`, `rename` and `ignore`, and maps each new name to its original key."""
     if not isinstance(rename, Mapping | None):
         expected = "map regular expressions to replacements"
         check.fail("rename", expected, type(rename).__name__, TypeError)
@@ -56,7 +56,7 @@ def select(
             continue
         if name in selected:
             got = f"{name!r} for both {selected[name]!r} and {key!r}"
-            check.fail("rename", "give each entry its own name", got)
+            check.fail("rename", "give each entry a distinct name", got)
         selected[name] = key
     return selected
 
@@ -67,7 +67,7 @@ def listed(items: Sequence[str]) -> str:
 
 
 def likely_prefix(keys: Collection[str], names: Collection[str]) -> str:
-    """A hint, if under some prefix the checkpoint has all of `names`."""
+    """Suggests a prefix under which the checkpoint has all of `names`, if there is one."""
     first = min(names, default="")
     for key in keys:
         prefix = key.removesuffix(first)
@@ -77,7 +77,7 @@ def likely_prefix(keys: Collection[str], names: Collection[str]) -> str:
 
 
 def nested_weights(source: Any, path: str = "state_dict", depth: int = 3) -> Iterator[str]:
-    """Expressions for the mappings of arrays that a training checkpoint holds."""
+    """Yields Python expressions for the mappings of arrays nested in a training checkpoint."""
     for key, value in source.items() if depth and isinstance(source, Mapping) else ():
         # An optimizer's state is a mapping of arrays too, but under integer keys.
         if isinstance(key, str) and isinstance(value, Mapping):
@@ -88,7 +88,10 @@ def nested_weights(source: Any, path: str = "state_dict", depth: int = 3) -> Ite
 
 
 def describe_misfits(prefix: str, missing: Sequence[str], unknown: Mapping[str, str]) -> str:
-    """`missing` has names, and `unknown` the key for each name. Each gets the other's nearest."""
+    """Describes missing and unknown entries, each with its closest match among the others.
+
+    `missing` lists names, and `unknown` maps each name to its key in the checkpoint.
+    """
 
     def described(name: str, key: str, others: Iterable[str], lead: str) -> str:
         renamed = [] if key == prefix + name else [f"renamed to {name!r}"]

@@ -14,7 +14,7 @@ class PReLU(Layer):
     """`x` where `x > 0`, else `negative_slope * x`.
 
     Args:
-      num_features: the channels of `x`, or 1 for a slope that all share.
+      num_features: the number of channels of `x`, or 1 for a single slope.
       axis: the axis of the channels.
       negative_slope_init: the initial slope. The default is Flax's; PyTorch's is 0.25.
     """

@@ -20,11 +20,11 @@ class QuadTreeAttention(Layer):
     """Projects queries, keys and values, pools each into a pyramid, and attends coarse to fine.
 
     Args:
-      features: of the query, the memory and the result.
+      features: the number of channels of the query, the memory and the result.
       num_heads: a divisor of `features`.
-      num_levels: of the pyramids. Each is the 2 x 2 average of the next.
-      top_k: one integer, or one for each level but the finest, coarsest first. An entry for the
-        finest too, as in the authors' configurations, is ignored.
+      num_levels: the number of pyramid levels. Each level is the 2 x 2 average of the next.
+      top_k: one integer, or one for each level but the finest, coarsest first. An extra entry for
+        the finest level, as the authors' configurations have, is ignored.
       variant: `"A"`, or `"B"`, which weighs the levels by the softmax of `level_logits`.
       use_bias: whether the query's, the key's and the value's projections have biases.
     """
@@ -98,7 +98,7 @@ class QuadTreeAttention(Layer):
         levels = [split_last(x, self.num_heads, self.features // self.num_heads)]
         while len(levels) < self.num_levels:
             *batch, height, width, heads, channels = levels[0].shape
-            # An axis at a time, since a reshape on an Explicit mesh can split only one.
+            # Reshape one axis at a time: on an Explicit mesh, a reshape can split only one axis.
             rows = levels[0].reshape(*batch, height // 2, 2, width, heads, channels)
             cells = rows.reshape(*batch, height // 2, 2, width // 2, 2, heads, channels)
             levels.insert(0, cells.mean((-5, -3)))

@@ -1,4 +1,4 @@
-"""What the layers need on a mesh."""
+"""Replacements for Flax's matrix product and convolution that are correct on a mesh."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def dot_general(x: jax.Array, kernel: jax.Array, *axes: Any, **options: Any) -> jax.Array:
-    """That of a linear map. Where sharded heads are summed, JAX must be told to all-reduce them."""
+    """`nnx.Linear`'s product. JAX needs an `out_sharding` to all-reduce over sharded heads."""
     inputs, weights = jax.typeof(x).sharding, jax.typeof(kernel).sharding
     if inputs.spec[-1] is not None and options.get("out_sharding") is None:
         options["out_sharding"] = inputs.update(spec=jax.P(*inputs.spec[:-1], weights.spec[-1]))
@@ -17,10 +17,11 @@ def dot_general(x: jax.Array, kernel: jax.Array, *axes: Any, **options: Any) -> 
 
 
 def depthwise_conv(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    """`x [B, Y, X, C]` with an odd `kernel [kh, kw, 1, C]`, at stride 1 and with "SAME" padding.
+    """Convolves `x [B, Y, X, C]` with an odd-sized `kernel [kh, kw, 1, C]`: stride 1, "SAME".
 
-    It is a sum of shifted images, because jax 0.10.2 multiplies the kernel's gradient of a grouped
-    convolution by the size of each mesh axis that does not split the batch.
+    This sums shifted images instead of calling a grouped convolution. In jax 0.10.2, the latter's
+    kernel gradient is wrongly multiplied by the size of each mesh axis that does not shard the
+    batch.
     """
 
     def term(i: int, j: int) -> jax.Array:

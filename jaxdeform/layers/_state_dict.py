@@ -1,4 +1,4 @@
-"""Fills Flax modules from PyTorch's checkpoints, and turns them back into those."""
+"""Loads PyTorch checkpoints into Flax modules, and saves the modules in PyTorch's format."""
 
 import collections
 import os
@@ -15,12 +15,12 @@ from jaxdeform._core.checks import Checks
 from jaxdeform.layers import _checkpoint, _layouts, _names, _tree
 from jaxdeform.layers._entry import Entry, Part, Shape, one_form_each
 
-# A static attribute, set only on a module that was filled from an unusual form: for each such
-# entry, its name from that module and its shape.
+# The name of a static attribute, set only on a module that was loaded from entries in an unusual
+# form. It lists each such entry's shape, and its name relative to that module.
 _FORMS = "_checkpoint_forms"
 _NUMPY_FLOATS = (np.float16, np.float32, np.float64)
 
-# A variable's new contents, by the index of each layer in its stack. `()` stands for all of it.
+# A variable's new contents, keyed by each layer's index in the stack. `()` is the whole variable.
 Slices = dict[tuple[int, ...], np.ndarray]
 
 _check = Checks("load_state_dict")
@@ -42,7 +42,8 @@ def load_state_dict(
 ) -> IncompatibleKeys:
     """Fills a layer in place from arrays under PyTorch's names and layouts.
 
-    Each of jaxdeform's layers takes its authors' names. Whatever raises changes nothing.
+    Each of jaxdeform's layers accepts the names that its authors use. If loading raises an error,
+    the layer is left unchanged.
 
     A checkpoint holds no options. Build norms with the epsilon that they were trained with:
     `LayerNorm`, `GroupNorm` and `InstanceNorm` default to 1e-5 in PyTorch, and to 1e-6 in Flax.
@@ -56,14 +57,14 @@ def load_state_dict(
         sharded index, or of a folder that `save_pretrained` wrote.
       prefix: the layer's place in the checkpoint, such as `"encoder.layers.0.self_attn."`.
       rename: regular expressions and their replacements, as `re.sub` takes them. They are applied
-        in order to each name, once `prefix` is off.
+        in order to each name, after `prefix` is removed.
       ignore: regular expressions. An entry is dropped if one matches anywhere in its new name.
-      strict: whether a missing entry raises, and an unknown one under `prefix`. A misshapen one
-        always does. A checkpoint that fills nothing at all warns.
+      strict: whether to raise on a missing entry, or on an unknown one under `prefix`. An entry of
+        the wrong shape always raises. If nothing at all is loaded, there is a warning.
 
     Returns:
       The named tuple `(missing_keys, unexpected_keys)`. Both lists include the prefix, and the
-      second has the checkpoint's own keys, not their new names.
+      second has the keys as they are in the checkpoint, before `rename`.
     """
     _check_layer(_check, layer)
     _check.choice("strict", strict, (True, False))
@@ -77,7 +78,7 @@ def load_state_dict(
     for entry in entries:
         forms[entry.name].append(entry)
 
-    # Some norms keep this count in PyTorch, and none has a use for it here.
+    # Some of PyTorch's norms save this counter. Flax has no use for it, so it is always ignored.
     paths = {*modules, *(name[: name.rfind(".") + 1] for name in forms)}
     counts = {f"{path}num_batches_tracked" for path in paths}
     unknown = {name: key for name, key in keys.items() if name not in forms and name not in counts}
@@ -112,20 +113,23 @@ def load_state_dict(
 def state_dict(layer: nnx.Module, *, prefix: str = "") -> dict[str, np.ndarray]:
     """A layer's variables, as PyTorch names and lays them out: the inverse of `load_state_dict`.
 
-    Where checkpoints differ, each entry takes the form that it was last loaded from: with or
-    without RT-DETRv2's buffer or DCNv4's padding rows, packed or not, a matrix or a 1x1
-    convolution. A `rename` is not undone. Layers stacked by `nnx.vmap` or `nnx.scan` are saved one
-    by one, under `0.`, `1.` and so on. Where the shapes allow that index at several places in a
-    name, it goes where the last checkpoint had it, or else after an attribute whose name ends in
-    `layers`, `blocks` or `stack`, or else as early as it can.
+    Some entries have several forms: with or without RT-DETRv2's buffer or DCNv4's padding rows,
+    packed or separate, a matrix or a 1x1 convolution. Each is saved in the form that it was last
+    loaded from. A `rename` is not undone.
+
+    Layers stacked by `nnx.vmap` or `nnx.scan` are saved one by one, under `0.`, `1.` and so on. If
+    the shapes allow that index at several positions in a name, it goes where the last loaded
+    checkpoint had it. Failing that, it goes after an attribute whose name ends in `layers`,
+    `blocks` or `stack`, or else as early as possible.
 
     Args:
       layer: anything that `load_state_dict` fills.
-      prefix: goes before each name.
+      prefix: prepended to each name.
 
     Returns:
       Copies as NumPy arrays, for `torch.from_numpy` or `safetensors.numpy.save_file`. They keep
-      their dtypes, but for bfloat16 and float8: torch cannot take NumPy's, so they become float32.
+      their dtypes, except that bfloat16 and float8 become float32, since torch cannot read them
+      from NumPy.
     """
     check = Checks("state_dict")
     _check_layer(check, layer)
@@ -158,7 +162,7 @@ def _check_layer(check: Checks, layer: Any) -> None:
 
 
 def _missing(entries: list[Entry], present: list[Entry]) -> list[str]:
-    """PyTorch saves a shared variable under each of its names, of which one is enough."""
+    """The names of missing entries. A shared variable needs only one of its several names."""
     filled = {part.identity for entry in present for part in entry.parts}
     missing = []
     for entry in one_form_each(entries, present):
@@ -193,7 +197,7 @@ def _refuse_names(
 def _read(
     keys: dict[str, str], forms: dict[str, list[Entry]], readers: _checkpoint.Readers
 ) -> tuple[list[Entry], list[tuple[nnx.Variable[Any], Slices]]]:
-    """The form that each key has, and the new contents of each variable."""
+    """Returns the entry that each key matches, and the new contents of each variable."""
     used = []
     first_keys: dict[object, str] = {}
     filled: dict[int, tuple[nnx.Variable[Any], Slices]] = {}
@@ -224,7 +228,7 @@ def _match(label: str, forms: list[Entry], given: Any) -> tuple[Entry, np.ndarra
             expected = "be saved for each layer of the stack, under '0.', '1.' and so on"
             _check.fail(label, expected, f"one array of shape {array.shape}")
         _check.fail(label, usual.meaning or f"have shape {usual.shape}", _shown(usual, array))
-    # The tolerance is bfloat16's.
+    # The relative tolerance is bfloat16's epsilon, since the buffer may have been saved in it.
     if entry.constant is not None and not np.allclose(array.astype(float), entry.constant, 2**-7):
         _check.fail(label, entry.meaning, _shown(entry, array))
     return entry, array
@@ -236,7 +240,7 @@ def _shown(entry: Entry, array: np.ndarray) -> object:
 
 def _new_value(variable: nnx.Variable[Any], slices: Slices) -> jax.Array:
     old = variable.get_value()
-    # A copy, since the source may change.
+    # Copy the data, since the caller may modify the source arrays later.
     new = np.empty(old.shape, old.dtype)
     if sum(x.size for x in slices.values()) < new.size:
         if isinstance(old, jax.ShapeDtypeStruct):
@@ -247,7 +251,7 @@ def _new_value(variable: nnx.Variable[Any], slices: Slices) -> jax.Array:
         new[index] = x
     sharding = getattr(old, "sharding", None)
     is_placed = getattr(old, "committed", sharding is not None)
-    # It goes straight to each device that holds a part of it.
+    # Transfer each shard straight from the host to its device.
     return jax.device_put(new, sharding if is_placed else None)
 
 
@@ -262,14 +266,14 @@ def _remembered(modules: dict[str, nnx.Module]) -> set[tuple[str, Shape]]:
 def _remember_forms(
     modules: dict[str, nnx.Module], defaults: list[Entry], used: list[Entry], earlier: list[Entry]
 ) -> None:
-    """Notes each unusual form on the innermost module that its name leads to."""
-    if any(entry.is_whole_stack for entry in used):  # That form is not worth writing again.
+    """Records each entry loaded in an unusual form, on the innermost module that contains it."""
+    if any(entry.is_whole_stack for entry in used):  # Don't preserve a form PyTorch can't read.
         used = []
     filled = {part.path for entry in used for part in entry.parts}
     kept = [entry for entry in earlier if not any(part.path in filled for part in entry.parts)]
     usual = {(entry.name, entry.shape) for entry in one_form_each(defaults)}
     forms = collections.defaultdict(set)
-    # On a list or a dict, an attribute would pass for one of its items.
+    # Skip lists and dicts, where the attribute would be mistaken for an item.
     owners = {path: x for path, x in modules.items() if not isinstance(x, nnx.Dict | nnx.List)}
     for name, shape in {(entry.name, entry.shape) for entry in used + kept} - usual:
         if paths := [path for path in owners if name.startswith(path)]:

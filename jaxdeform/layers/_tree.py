@@ -1,7 +1,7 @@
 """Walks a model, and finds the stacks of layers that `nnx.vmap` or `nnx.scan` left in it.
 
-Flax does not mark a stack. It shows only in that each variable has more leading axes than its
-module's options call for.
+Flax does not mark a stack. The only sign is that each variable has more leading axes than its
+module's options imply.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _STACK_NAMES = ("layers.", "blocks.", "stack.")
 
 
 def children(node: Any) -> Iterator[tuple[str, Any]]:
-    """What `node` holds, under the names that PyTorch would give it."""
+    """The children of `node`, under the names that PyTorch would give them."""
     found: Any = ()
     if isinstance(node, nnx.Sequential):
         found = enumerate(node.layers)
@@ -32,7 +32,7 @@ def children(node: Any) -> Iterator[tuple[str, Any]]:
 
 
 def modules(node: Any, path: str = "") -> Iterator[tuple[str, nnx.Module]]:
-    """Each module from `node` down, once for each path to it. A path ends in a dot."""
+    """Yields `node` and each module below it, once per path to it. Paths end in a dot."""
     if isinstance(node, nnx.Module):
         yield path, node
     for key, child in children(node):
@@ -46,7 +46,7 @@ def is_saved(node: Any) -> bool:
 
 
 def unstacked_shape(module: Any, attribute: str) -> Shape | None:
-    """A variable's shape in a single layer, if its module's options tell."""
+    """A variable's shape in a single layer, or None if its module's options do not imply one."""
     match module, attribute:
         case nnx.Linear(), "kernel":
             return module.in_features, module.out_features
@@ -81,7 +81,7 @@ def _shapes(node: Any) -> Iterator[tuple[Shape, Shape | None]]:
 
 
 def stack_size(node: Any, axis: int) -> int:
-    """The number of layers along `axis` of all the variables below `node`, or 0 if no stack."""
+    """The size of the stack axis `axis` that all variables below `node` share, or 0 if none."""
     sizes, has_extra_axes = set(), False
     for shape, single in _shapes(node):
         if single is not None:
@@ -93,10 +93,10 @@ def stack_size(node: Any, axis: int) -> int:
 
 
 def only_holds_stacks(node: Any) -> bool:
-    """Guesses whether `node` holds stacks rather than being one, since the shapes are the same.
+    """Guesses whether `node` contains stacks or is itself one. The shapes cannot tell.
 
-    Lists and dicts are taken to hold stacks. So is a module with a single module somewhere below
-    it under a name such as `layers`, as an encoder has.
+    Lists and dicts are assumed to contain stacks. So is a module, such as an encoder, that has a
+    single module somewhere below it under a name like `layers`.
     """
     return isinstance(node, _CONTAINERS) or any(
         path.endswith(_STACK_NAMES) and not isinstance(module, (nnx.Sequential, *_CONTAINERS))
