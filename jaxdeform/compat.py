@@ -95,7 +95,7 @@ def deform_conv2d(
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
-    """torchvision's `deform_conv2d`. Both numbers of groups come from the shapes.
+    """torchvision's `deform_conv2d`. The offset and feature groups are inferred from the shapes.
 
     Args:
       input: `[B, C, Y, X]`.
@@ -145,7 +145,7 @@ def deform_conv2d(
     if bias is not None:
         bias = check.floats("bias", bias)
         check.shape("bias", bias, "F", sizes)
-        # Added wide, so that the bias's gradient is summed wide.
+        # Add in at least float32, so that the bias's gradient is also accumulated in float32.
         wide = wide_dtype(result.dtype)
         bias = with_rank(bias, result.ndim).astype(wide)
         result = (result.astype(wide) + bias).astype(result.dtype)
@@ -159,7 +159,7 @@ def prelu(
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
-    """`torch.nn.functional.prelu`: the channels are on axis 1, and a vector has just one."""
+    """`torch.nn.functional.prelu`. The channels are on axis 1; a 1-D input has one channel."""
     check = Checks("compat.prelu")
     x = check.data("input", input)
     channels = x.shape[1] if x.ndim > 1 else 1
@@ -215,7 +215,7 @@ def dcnv3(
     height, width = sizes["kh"], sizes["kw"]
 
     def to_window(listed: Any, fill: float) -> jax.Array:
-        """`[..., K, n]` as `[..., kh, kw, n]`."""
+        """Rearranges column-major taps `[..., K, n]` into a window `[..., kh, kw, n]`."""
         if remove_center:
             center = width // 2 * height + height // 2
             filler = jnp.full_like(listed, fill, shape=(*listed.shape[:-2], 1, listed.shape[-1]))
@@ -224,7 +224,7 @@ def dcnv3(
 
     return _deform_aggregate(
         x,
-        # A removed tap is sent outside the image, so that it reads nothing.
+        # The removed centre tap gets an infinite offset, so it lands outside and reads zero.
         to_window(offsets.reshape(*taps, 2), jnp.inf if offset_scale else 0)[..., ::-1],
         to_window(weights.reshape(*taps, 1), 0)[..., 0],
         strides=stride,
@@ -284,7 +284,7 @@ def dcnv4(
 def _grid(
     check: Checks, sizes: dict[str, Any], window: Pair, stride: Any, padding: Any, dilation: Any
 ) -> Window:
-    """The grid of the image in `sizes`, which gains the output's."""
+    """Resolves the window for the image in `sizes`, and adds `Yo` and `Xo` to `sizes`."""
     image, strides = (sizes["Y"], sizes["X"]), check.pair("stride", stride)
     grid = Window.resolve(check, image, window, strides, padding, dilation)
     sizes["Yo"], sizes["Xo"] = grid.output

@@ -1,7 +1,7 @@
-"""The helpers around `deform_attention` that every DETR needs, free of any framework.
+"""Framework-independent helpers that every DETR needs around `deform_attention`.
 
-Levels have `n` axes: 2 for images, 1 for sequences, 3 for volumes. Their sides are in axis order,
-and normalised coordinates in the reverse, (x, y, z).
+Levels have `n` spatial axes: 1 for sequences, 2 for images and 3 for volumes. Their sides are given
+in axis order, and normalised coordinates in the reverse order, (x, y, z).
 """
 
 import itertools
@@ -40,7 +40,7 @@ def _read_levels(
 
 
 def _as_lists(table: object) -> list[Any]:
-    """A table that is not traced, with Python's integers or symbolic sizes for entries."""
+    """Converts an untraced table to nested lists of Python integers or symbolic sizes."""
     return np.array(jax.device_get(table), object).tolist()
 
 
@@ -52,7 +52,7 @@ def flatten(
     Args:
       levels: one `[..., Y_l, X_l, C]` for each level.
       feature_axes: how many axes follow `Y, X`: 0 for masks, 2 for heads and channels.
-      spatial_axes: `n`, the number of axes that stand for `Y, X`.
+      spatial_axes: `n`, the number of spatial axes in place of `Y, X`.
 
     Returns:
       `[..., S, C]`, and the static `spatial_shapes`.
@@ -63,7 +63,8 @@ def flatten(
     end = arrays[0].ndim - feature_axes
     first = end - spatial_axes
     dtype = jnp.result_type(*arrays)
-    # jax2onnx's `jnp.concatenate` gives the first level's length as the sum of symbolic ones.
+    # Use lax: with symbolic lengths, jax2onnx's `jnp.concatenate` mistakes the first level's length
+    # for the total.
     flat = jax.lax.concatenate([merge_axes(x, first, end).astype(dtype) for x in arrays], first)
     return flat, tuple(x.shape[first:end] for x in arrays)
 
@@ -73,7 +74,7 @@ def unflatten(
 ) -> list[jax.Array]:
     """The inverse of `flatten`: `[..., S, C]` as one `[..., Y_l, X_l, C]` for each level.
 
-    The tables decide shapes, so they cannot be traced.
+    The tables determine the results' shapes, so they cannot be traced.
     """
     check = Checks("pyramid.unflatten")
     flat = jnp.asarray(check.array("x", x, [np.generic], "a dtype"))
@@ -98,12 +99,12 @@ def unflatten(
 
 
 def valid_ratios(masks: Sequence[ArrayLike], *, spatial_axes: int = 2) -> jax.Array:
-    """The part of each level that the image fills, when it is padded at the right and the bottom.
+    """The fraction of each level that the image fills, when padded at the right and the bottom.
 
     Args:
       masks: one boolean `[..., Y_l, X_l]` for each level, `True` on the image. Mask2Former's,
         mmdetection's and the original Deformable DETR's masks are `True` on the padding.
-      spatial_axes: `n`, the number of axes that stand for `Y, X`.
+      spatial_axes: `n`, the number of spatial axes in place of `Y, X`.
 
     Returns:
       float32 `[..., L, n]` as (x, y).
@@ -146,7 +147,7 @@ def reference_points(
             check.fail("num_keys", "be given with traced spatial_shapes", None)
         num_keys = sum(map(math.prod, _as_lists(spatial_shapes)))
     sizes["S"] = check.count("num_keys", num_keys, 0) if is_static(num_keys) else num_keys
-    table, sound = read_table(check, shapes, level_start_index, sizes)
+    table, valid = read_table(check, shapes, level_start_index, sizes)
     ratios = (
         jnp.ones((sizes["L"], sizes["n"]), np.float32) if valid_ratios is None else valid_ratios
     )
@@ -155,11 +156,12 @@ def reference_points(
     check.warn_if_coarse("valid_ratios", ratios)
     dtype = jax.dtypes.canonicalize_dtype(wide_dtype(ratios.dtype))
     scales = jnp.asarray(ratios, dtype)[..., None, :, :]
-    divisors = jnp.where(scales == 0, 1, scales)  # A blank example may pad the batch.
+    divisors = jnp.where(scales == 0, 1, scales)  # A padding example may be fully masked.
 
-    # Each key as if it were on each level, [S, L], of which at most one is right.
+    # Compute each key's pixel on every level, [S, L]. `on_level` picks the level that contains it.
     sides, start = jnp.asarray(table[:, :-1])[:, ::-1], table[None, :, -1]
-    key = jax.lax.iota(np.int32, sizes["S"])[:, None]  # jax2onnx's `arange` takes no symbols.
+    # Use iota, because jax2onnx's `arange` does not accept a symbolic size.
+    key = jax.lax.iota(np.int32, sizes["S"])[:, None]
     rest, pixel = jnp.maximum(key - start, 0), []
     for side in sides.T:
         rest, along = divide(rest, side[None])
@@ -168,7 +170,7 @@ def reference_points(
     centers = (jnp.stack(pixel, -1).astype(dtype) + 0.5) / sides[None].astype(dtype)
     centers, on_level = (with_rank(x, scales.ndim) for x in (centers, on_level[..., None]))
     centers = jnp.where(on_level, centers / divisors, 0).sum(-2, keepdims=True)
-    return jnp.where(sound, centers * scales, jnp.nan)
+    return jnp.where(valid, centers * scales, jnp.nan)
 
 
 def sampling_locations(
@@ -189,8 +191,8 @@ def sampling_locations(
         them, the batch axes may be left out or have size 1.
       offsets: `[..., Q, H, L, P, n]` as (x, y).
       spatial_shapes: `[L, n]`, each level's sides. It may be traced.
-      points_per_level: a number of points for each level. One axis of their sum then replaces
-        `L, P` in the offsets and the result.
+      points_per_level: the number of points on each level. The axes `L, P` of the offsets and the
+        result are then replaced by one axis, whose size is the total.
 
     Returns:
       An array of the offsets' shape, in float32 or wider.
@@ -220,7 +222,7 @@ def sampling_locations(
     check.shape("reference_points", references, "... " * (references.ndim > 3) + layout, sizes)
 
     def by_sample(x: Any) -> Any:
-        """`[..., L or 1, n]`, made to broadcast against the offsets' samples."""
+        """Expands `[..., L or 1, n]` so that it broadcasts against the offsets."""
         if points_per_level is None:
             x = x[..., None, :]
         elif x.shape[-2] > 1:

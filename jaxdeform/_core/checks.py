@@ -1,4 +1,4 @@
-"""Argument checks whose errors name the function, the argument, what was expected and what came."""
+"""Argument checks. An error names the function, the argument, the rule and the value it got."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Pair = tuple[int, int]
-# The size of each named axis, and under "..." the shape of the batch.
+# Maps each named axis to its size, and "..." to the shape of the batch.
 Sizes = dict[str, Any]
 
 _KERNEL_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
@@ -25,12 +25,12 @@ def is_integer(value: object) -> bool:
 
 
 def is_static(*sizes: Any) -> bool:
-    """Whether none of the sizes is one of `jax.export`'s symbols."""
+    """Whether all sizes are concrete, rather than symbolic dimensions of `jax.export`."""
     return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def _depth_in_package() -> int:
-    """The `stacklevel` at which the caller's warning names the user's line."""
+    """The `stacklevel` that attributes the caller's warning to the first frame in user code."""
     depth, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxdeform."):
         depth, frame = depth + 1, frame.f_back
@@ -38,11 +38,13 @@ def _depth_in_package() -> int:
 
 
 def to_int32(x: Any) -> Any:
-    """Narrows integers of any type by saturation, so that one out of range stays out of range."""
+    """Converts integers to int32 with saturation, so an out-of-range index stays out of range."""
     if x.dtype == np.int32:
         return x
     limits = jnp.iinfo(x.dtype)
-    if limits.bits < 32:  # These all fit, and onnxruntime cannot clip 16-bit integers.
+    # Narrower integers always fit. Skip the clip, which some runtimes for converted models do not
+    # implement for 16-bit integers.
+    if limits.bits < 32:
         return x.astype(np.int32)
     low, high = max(limits.min, _INT32.min), min(limits.max, _INT32.max)
     return x.clip(np.array(low, x.dtype), np.array(high, x.dtype)).astype(np.int32)
@@ -50,7 +52,7 @@ def to_int32(x: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Checks:
-    """Checks for one function. NumPy arrays pass through as they are, for `jit` to convert."""
+    """Checks one function's arguments. NumPy arrays are returned as such, for `jit` to convert."""
 
     function: str
 
@@ -76,7 +78,7 @@ class Checks:
         return x if x.dtype in _KERNEL_FLOATS else x.astype(np.float32)
 
     def warn_if_coarse(self, name: str, x: Any) -> None:
-        """bfloat16 has only 128 coordinates between the middle of an image and its far edge."""
+        """Warns about 16-bit coordinates: bfloat16 has only 128 values from 0.5 to 1."""
         if x.dtype.itemsize < 4:
             warnings.warn(
                 f"{self.function}: {name} in {x.dtype} cannot tell nearby pixels apart. Compute "
@@ -93,7 +95,7 @@ class Checks:
     def shape(self, name: str, x: Any, layout: str, sizes: Sizes) -> None:
         """Checks `x` against a layout such as "... Q H 2", and adds the new axes to `sizes`.
 
-        "..." is the batch, of any rank unless `sizes` has it already.
+        "..." stands for the batch axes. They may have any shape, unless `sizes` already has one.
         """
         axes, shape = layout.split(), tuple(x.shape)
         found: list[Any] = list(shape)
@@ -102,7 +104,7 @@ class Checks:
             found = [shape[:batch_rank], *shape[batch_rank:]]
         wanted = [int(axis) if axis.isdigit() else sizes.get(axis) for axis in axes]
         if len(found) != len(axes) or any(
-            size is not None and size != own for size, own in zip(wanted, found, strict=True)
+            size is not None and size != actual for size, actual in zip(wanted, found, strict=True)
         ):
             known = [
                 ", ".join(map(str, size)) if isinstance(size, tuple) else str(size)
@@ -141,7 +143,7 @@ class Checks:
             self.fail(name, f"be one of {', '.join(map(repr, choices))}", repr(value))
 
     def method(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
-        """One of `choices`. Either of "linear" and "bilinear" stands for the one among them."""
+        """Returns one of `choices`, treating "linear" and "bilinear" as synonyms."""
         ours, other = ("linear", "bilinear") if "linear" in choices else ("bilinear", "linear")
         self.choice(name, value, [*choices, other])
         return ours if value == other else value
@@ -152,7 +154,7 @@ class Checks:
         return int(value)
 
     def counts(self, name: str, values: Any, length: int, minimum: int = 1) -> tuple[int, ...]:
-        """An integer, to be repeated, or a sequence of `length` of them."""
+        """Reads a sequence of `length` integers, or one integer that applies to all positions."""
         if is_integer(values):
             return (self.count(name, values, minimum),) * length
         if not isinstance(values, Sequence | np.ndarray) or np.shape(values) != (length,):

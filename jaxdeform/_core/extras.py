@@ -1,4 +1,4 @@
-"""Imports of what only an extra installs."""
+"""Imports optional dependencies, with errors that say which extra to install."""
 
 import contextlib
 import importlib
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-# As in the `flax` extra of pyproject.toml.
+# Keep this equal to the `flax` extra in pyproject.toml.
 _WORKING_PAIR = ("flax>=0.12", "jax<0.12.2")
 
 

@@ -1,6 +1,7 @@
-"""Names results for the policies of `jax.checkpoint`, without breaking `linear_transpose`.
+"""Names results for `jax.checkpoint` policies, without breaking `linear_transpose`.
 
-JAX cannot transpose `checkpoint_name`, so it must be out of the way when a function is transposed.
+JAX has no transpose rule for `checkpoint_name`, so the names must not appear in a function that is
+being transposed.
 """
 
 import functools
@@ -27,7 +28,8 @@ def _with_names(result: jax.Array, name: str) -> jax.Array:
     return checkpoint_name(checkpoint_name(result, name), "jaxdeform")
 
 
-# By default, JAX applies a policy to the differentiated function. So the JVP rule names the result.
+# By default, JAX applies a checkpoint policy after differentiating. It is then enough to name the
+# result in the JVP rule, and an undifferentiated function contains no names.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _name_when_differentiated(result: jax.Array, name: str) -> jax.Array:
     return result
@@ -40,9 +42,10 @@ def _batch(arrays: Any, dims: Any) -> tuple[jax.Array, int]:
     return named_p.bind(*arrays), dims[1]
 
 
-# Under JAX_REMAT3, it applies a policy before differentiating, so the names must be there already.
-# This primitive takes a result and its named copy, and gives the copy. Partial evaluation, with
-# which `linear_transpose` traces, gets the result instead, and the names become dead code.
+# With JAX_REMAT3, JAX applies the policy before differentiating, so the primal function must
+# contain the names. This primitive takes a result and its named copy, and returns the copy. Under
+# partial evaluation, which `linear_transpose` uses to trace, it returns the unnamed result instead,
+# and the names become dead code.
 named_p = Primitive("jaxdeform_named")
 named_p.def_impl(lambda result, named: named)
 named_p.def_abstract_eval(lambda result, named: named)

@@ -1,4 +1,4 @@
-"""Regroups a batch so that the examples which share an array lie together."""
+"""Regroups a batch so that examples which share an array are contiguous."""
 
 import dataclasses
 import math
@@ -11,11 +11,11 @@ from jaxdeform._core.op import Shape
 
 @dataclasses.dataclass(frozen=True)
 class Runs:
-    """Cuts each batch axis into `blocks`, each of which is a run of consecutive examples.
+    """Divides each batch axis into `blocks`, each a run of consecutive examples.
 
-    XLA splits a custom call only along axes that all of its buffers have in full. So an array that
-    examples share gets one copy for each block, and there is one block for each device that may
-    hold a part of the axis. A device then holds a single copy, and nothing is gathered.
+    XLA partitions a custom call only along axes that none of its buffers broadcasts. An array that
+    the examples share therefore gets one copy per block, with one block per device that may hold a
+    shard of the axis. Each device then holds a single copy, and no all-gather is needed.
     """
 
     batch: Shape
@@ -29,7 +29,7 @@ class Runs:
         )
 
     def split(self, x: jax.Array) -> jax.Array:
-        """`[*batch, ...]` as `[*blocks, *lengths, ...]`. An axis of size 1 stays broadcast."""
+        """Regroups `[*batch, ...]` to `[*blocks, *lengths, ...]`. Size-1 axes stay broadcast."""
         rank = len(self.batch)
         blocks, lengths = self._sizes(x.shape)
         sizes = [n for pair in zip(blocks, lengths, strict=True) for n in pair]
@@ -43,7 +43,7 @@ class Runs:
         return _permute(x, sum(self._sizes(shape), ()), order).reshape(shape)
 
     def _sizes(self, shape: Shape) -> tuple[Shape, ...]:
-        """The blocks and the lengths of an array of `shape`."""
+        """`blocks` and `lengths` for an array of `shape`, with 1 along the axes it broadcasts."""
         return tuple(
             tuple(1 if size == 1 else n for size, n in zip(shape, counts, strict=False))
             for counts in (self.blocks, self.lengths)
@@ -51,7 +51,7 @@ class Runs:
 
 
 def _permute(x: jax.Array, sizes: Sequence[int], order: Sequence[int]) -> jax.Array:
-    """Transposes leading axes of these `sizes`. To keep the rank low, it drops those of 1."""
+    """Transposes leading axes of the given `sizes`, dropping size-1 axes to keep the rank low."""
     kept = [axis for axis, size in enumerate(sizes) if size != 1]
     permutation = [kept.index(axis) for axis in order if axis in kept]
     if permutation == sorted(permutation):

@@ -1,4 +1,4 @@
-"""Runs an op on each device's share of an Explicit mesh, and keeps types in step in `shard_map`."""
+"""Runs an op on each shard of an Explicit mesh, and matches operand types in `shard_map`."""
 
 import contextlib
 import dataclasses
@@ -15,13 +15,14 @@ MeshAxes = tuple[str, ...]
 
 
 class Split(NamedTuple):
-    """Axes along which an op can be cut into independent parts, all into the same number.
+    """Array axes that can be sharded together so that each device runs the op independently.
 
-    The parts' results are joined if the result has one of the axes, and summed if not.
+    All of the axes get the same number of shards. The shards' results are concatenated if the
+    result has one of these axes, and summed otherwise.
 
     Attributes:
-      axes: their names, separated by spaces.
-      groups: a count that the number of parts must divide, as it must each axis.
+      axes: the axes' names, separated by spaces.
+      groups: a group count. The number of shards must divide it, as well as each axis's size.
     """
 
     axes: str
@@ -30,7 +31,7 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The share of the device that runs the code: the mesh axes that cut each named axis."""
+    """The current device's shard. `mesh_axes` maps each sharded array axis to its mesh axes."""
 
     mesh_axes: Mapping[str, MeshAxes]
 
@@ -47,37 +48,40 @@ def _explicit_mesh(operands: Sequence[Any]) -> Any:
 
 
 def _within(mesh: Any) -> contextlib.AbstractContextManager[Any]:
-    # Arrays can carry an Explicit mesh that nobody has set.
+    # An array can carry an Explicit mesh even though the user never called `jax.set_mesh`.
     unset = jax.sharding.get_abstract_mesh().empty
     return jax.sharding.use_abstract_mesh(mesh) if unset else contextlib.nullcontext()
 
 
 def may_be_partitioned() -> bool:
-    """Whether XLA might split what is being traced. `in_shardings` alone leaves no sign of it."""
+    """Whether XLA might partition the code being traced.
+
+    With no mesh set, any second device counts, because `in_shardings` is invisible while tracing.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     return jax.device_count() > 1 if mesh.empty else not mesh.are_all_axes_manual
 
 
 def fewer_batch_axes(batch: tuple[int, ...]) -> tuple[int, ...]:
-    """A batch with its axes merged, for plain JAX: XLA's CPU products and sums crash at rank 8.
+    """Merges batch axes for the XLA forms, since XLA's CPU dots and reductions crash at rank 8.
 
-    Merging a sharded axis into the one before it moves data. So where XLA may split the
-    computation, the second axis stays apart.
+    Merging a sharded axis into the one before it moves data between devices. So if XLA may
+    partition the computation, the first axis is kept and only the others are merged.
     """
     kept = 1 if may_be_partitioned() else 0
     return (*batch[:kept], math.prod(batch[kept:])) if len(batch) > kept + 1 else batch
 
 
 def batch_sharding(x: Any, batch_rank: int, rank: int) -> NamedSharding:
-    """The sharding of an array of `rank` axes whose batch is sharded as that of the type `x`."""
+    """A sharding for `rank` axes: the batch axes as in the type `x`, and the rest replicated."""
     spec = PartitionSpec(*x.sharding.spec.partitions[:batch_rank], *[None] * (rank - batch_rank))
     return NamedSharding(x.sharding.mesh, spec)
 
 
 def vary_alike(operands: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`, makes all operands vary over the same axes.
+    """Inside `shard_map`, casts all operands to vary over the same manual axes.
 
-    This happens outside the primitive, so JAX derives the collectives that the gradients need.
+    The casts happen outside our primitive, so JAX derives the collectives that the gradients need.
     """
     manual = [jax.typeof(x).manual_axis_type for x in operands]
     if partial := frozenset().union(*(kind.unreduced for kind in manual)):
@@ -96,7 +100,7 @@ def vary_alike(operands: Sequence[Any]) -> list[Any]:
 
 
 def broadcast(x: jax.Array, like: Any) -> jax.Array:
-    """`x` with the shape and the sharding of the type `like`."""
+    """Broadcasts `x` to the shape and the sharding of the type `like`."""
     if x.shape == like.shape:
         return x
     if not like.sharding.mesh.explicit_axes:
@@ -106,7 +110,7 @@ def broadcast(x: jax.Array, like: Any) -> jax.Array:
 
 
 def common_type(x: Any, y: Any) -> Any:
-    """The type to which two types of one rank broadcast."""
+    """The type, with its sharding, that results from broadcasting two types of the same rank."""
     larger = [(y if size == 1 else x) for size in x.shape]
     spec = PartitionSpec(*(t.sharding.spec.partitions[axis] for axis, t in enumerate(larger)))
     mesh = x.sharding.mesh if y.sharding.mesh.empty else y.sharding.mesh
@@ -117,13 +121,14 @@ def common_type(x: Any, y: Any) -> Any:
 def leave_to_compiler(
     f: Callable[..., jax.Array], operands: Sequence[Any], result: NamedSharding
 ) -> jax.Array:
-    """Calls `f` on a shard's operands with Explicit axes made Auto: gathers have no typing rule."""
+    """Calls `f` with Explicit mesh axes turned to Auto, because gathers have no sharding rule."""
     if (mesh := _explicit_mesh(operands)) is None:
         return f(*operands)
     automatic = functools.partial(
         jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=result
     )
-    # Constants and residuals that left `f` would come back through `shard_map` with Explicit types.
+    # Inside `shard_map`, constants and residuals that escaped `f` would come back with Explicit
+    # types. `jit` keeps the constants inside, and `checkpoint` the residuals.
     f = jax.checkpoint(automatic(jax.jit(f))) if mesh.manual_axes else automatic(f)
     with _within(mesh):
         return f(*operands)
@@ -134,13 +139,13 @@ def _parts(mesh: Any, mesh_axes: MeshAxes) -> int:
 
 
 def _mesh_axes(x: Any) -> list[MeshAxes]:
-    """The Explicit mesh axes that cut each axis of the type `x`."""
+    """For each axis of the type `x`, the Explicit mesh axes that it is sharded over."""
     spec = x.sharding.spec.partitions
     return [part if isinstance(part, tuple) else (part,) if part else () for part in spec]
 
 
 def parts_by_axis(x: Any, devices: int) -> tuple[int, ...]:
-    """The most parts into which XLA may cut each axis of the type `x`, on so many devices."""
+    """For each axis of the type `x`, the most shards that it can have on `devices` devices."""
     mesh = x.sharding.mesh
     automatic = max(devices // _parts(mesh, mesh.explicit_axes), 1)
     return tuple(_parts(mesh, names) * automatic for names in _mesh_axes(x))
@@ -149,7 +154,7 @@ def parts_by_axis(x: Any, devices: int) -> tuple[int, ...]:
 def _choose_cuts(
     mesh: Any, operands: Sequence[Any], names: Sequence[Sequence[str]], splits: Sequence[Split]
 ) -> dict[str, MeshAxes]:
-    """Gives each split the mesh axes of the first operand that is sharded along it."""
+    """Assigns to each split the mesh axes of the first operand that is sharded along it."""
     cuts: dict[str, MeshAxes] = {}
     taken: set[str] = set()
     for split in splits:
@@ -176,17 +181,18 @@ def map_shards(
     result_layout: str,
     splits: Sequence[Split],
 ) -> jax.Array:
-    """`f(shard, *operands)`, on each device's own share where the mesh has Explicit axes.
+    """Calls `f(shard, *operands)`, on each device's shard if the mesh has Explicit axes.
 
-    The batch and the `splits` stay as the operands' types have them sharded. Any other axis is made
-    whole, and so is any partial sum: the kernels know nothing of `reduced` and `unreduced`.
+    The batch axes and the `splits` keep the sharding that the operands' types give them. Any other
+    axis is all-gathered and any partial sum is all-reduced, because the kernels cannot handle
+    `reduced` or `unreduced` operands.
 
     Args:
-      f: gets a `Shard`, and operands that vary alike.
-      operands: of which the first has the batch.
-      layouts: each operand's axes, such as `"... S H D"`.
-      result_layout: the result's.
-      splits: those that come first get a mesh axis that several ask for.
+      f: takes a `Shard`, and operands that all vary over the same manual axes.
+      operands: the op's arrays. The first one determines the batch axes.
+      layouts: the names of each operand's axes, such as `"... S H D"`.
+      result_layout: the names of the result's axes.
+      splits: in order of priority. If several want the same mesh axis, the first one gets it.
     """
     if (mesh := _explicit_mesh(operands)) is None:
         return f(Shard({}), *vary_alike(operands))
@@ -194,26 +200,28 @@ def map_shards(
     *names, result_names = (
         layout.replace("...", " ".join(batch)).split() for layout in (*layouts, result_layout)
     )
-    # JAX cannot lower the gradient of one `shard_map` inside another.
+    # JAX cannot lower the gradient of nested `shard_map`s, so inside one only the batch is split.
     splits = [*map(Split, batch), *(() if mesh.manual_axes else splits)]
     chosen = _choose_cuts(mesh, operands, names, splits)
-    # A cut into one part only shows in the type, and jax 0.10.2 cannot compile its `shard_map`.
-    cuts = {axis: own for axis, own in chosen.items() if axis in batch or _parts(mesh, own) > 1}
-    *specs, result_spec = (PartitionSpec(*map(cuts.get, own)) for own in (*names, result_names))
+    # Don't shard_map over mesh axes of size 1: jax 0.10.2 cannot compile that. They affect only the
+    # result's type, which is restored at the end.
+    cuts = {axis: over for axis, over in chosen.items() if axis in batch or _parts(mesh, over) > 1}
+    *specs, result_spec = (PartitionSpec(*map(cuts.get, axes)) for axes in (*names, result_names))
     summed = sum(sorted(set(cuts.values()) - set(map(cuts.get, result_names))), ())
 
-    def run(*shares: jax.Array) -> jax.Array:
-        return jax.lax.psum(f(Shard(cuts), *vary_alike(shares)), summed)
+    def run(*shards: jax.Array) -> jax.Array:
+        return jax.lax.psum(f(Shard(cuts), *vary_alike(shards)), summed)
 
     with _within(mesh):
         placed = [
             jax.sharding.reshard(x, NamedSharding(mesh, spec))
             for x, spec in zip(operands, specs, strict=True)
         ]
-        if cuts.keys() <= set(batch):  # XLA splits that itself, as it does on an Auto mesh.
+        # XLA partitions the batch by itself, as it does on an Auto mesh.
+        if cuts.keys() <= set(batch):
             result = f(Shard({}), *vary_alike(placed))
         else:
-            # The other mesh axes stay as they are: `vmap` may have one for its own axis.
+            # Leave the other mesh axes Explicit, since an enclosing `vmap` may be sharded over one.
             manual = set().union(*cuts.values())
             result = jax.shard_map(
                 run, in_specs=tuple(specs), out_specs=result_spec, axis_names=manual

@@ -1,4 +1,4 @@
-"""The `jit` that the package's functions go under, and what a trace may contain."""
+"""The package's `jit` wrapper, and the flag that restricts traces to portable operations."""
 
 import functools
 from collections.abc import Callable
@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-# A converter to another format sets this while it traces. The plain forms then avoid loops and
-# out-of-bounds gathers, which such formats may lack. It is part of the cache key of every `jit`.
+# A converter to another model format sets this flag while it traces. The XLA forms then avoid loops
+# and out-of-bounds gathers, which such formats may lack. The flag is part of the cache key of every
+# `jit`.
 portable = jax.make_user_context(default_value=False)
 
 
 @functools.cache
 def jit(f: Callable[..., Any], name: str, statics: int = 0) -> Callable[..., Any]:
-    """`jax.jit` of `f`, with its first `statics` arguments static, as `name` in profiles."""
+    """Jits `f` with its first `statics` arguments static. Profiles show it as `name`."""
 
     def named(*arguments: Any) -> Any:
         return f(*arguments)
@@ -23,5 +24,5 @@ def jit(f: Callable[..., Any], name: str, statics: int = 0) -> Callable[..., Any
 
 
 def may_loop(*sizes: object) -> bool:
-    """Whether a plain form can go in steps over these sizes, to bound its memory."""
+    """Whether an XLA form may loop over chunks of these sizes, to bound its memory."""
     return all(isinstance(size, int) for size in sizes) and not portable.value

@@ -1,8 +1,8 @@
 """Imports the plugin as soon as a process has both jaxdeform and jax2onnx, in either order.
 
-jax2onnx discovers no plugins, and importing it here would cost every user seconds. Nor can an op
-register the plugin when it is traced: if the user's function is already in `jit`'s cache, none of
-our code runs during the conversion.
+jax2onnx has no plugin discovery, and importing it here would add seconds to every user's start-up.
+An op cannot register the plugin when it is traced either: if the user's function is already in
+`jit`'s cache, none of our code runs during the conversion.
 """
 
 import importlib
@@ -25,7 +25,8 @@ def install() -> None:
 def _import_plugin() -> None:
     try:
         importlib.import_module("jaxdeform._onnx.plugin")
-    except Exception as error:  # This runs inside the user's import, which must not fail for it.
+    # This runs inside the user's `import` statement, so a broken plugin warns instead of raising.
+    except Exception as error:
         warnings.warn(
             f"jaxdeform's ops cannot be converted with this version of jax2onnx ({error!r}). "
             "The plugin is written for jax2onnx 0.17.1.",
@@ -53,7 +54,8 @@ class _Loader(importlib.abc.Loader):
         self.loader = loader
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)  # `pkgutil.get_data` asks a loader that has not run.
+        # `pkgutil.get_data` calls the loader's other methods before the module has been executed.
+        return getattr(self.loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None

@@ -1,4 +1,4 @@
-"""Teaches jax2onnx our primitives. `hook` imports it."""
+"""Registers our primitives with jax2onnx. `hook` imports this module."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from jaxdeform._onnx import forms
 
 
 def _convert_as(f: Callable[..., list[jax.Array]], ctx: Any, eqn: Any) -> None:
-    """Converts `f` of the equation's operands in its place."""
+    """Converts the equation to ONNX as if it were a call of `f` on the same operands."""
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
     with tracing.portable(True):
         jaxpr = jax.make_jaxpr(f)(*types)
@@ -29,9 +29,9 @@ class OpPlugin(PrimitiveLeafPlugin):
     def plugin_binding(cls) -> contextlib.AbstractContextManager[Any]:
         """jax2onnx enters this context whenever it traces.
 
-        It mistypes a `scan` and ignores a gather's fill mode, so the plain forms must avoid both.
-        The context also keeps its traces apart from the others in `jit`'s cache. They hold its
-        replacements for the functions of `jax.numpy`, which XLA cannot compile.
+        jax2onnx gives a `scan` the wrong type and ignores a gather's fill mode, so the XLA forms
+        must avoid both. The context also separates jax2onnx's traces from the others in `jit`'s
+        cache: they contain its replacements for `jax.numpy` functions, which XLA cannot compile.
         """
         return tracing.portable(True)
 

@@ -1,4 +1,4 @@
-"""PyTorch's `grid_sample`, over `sample`."""
+"""PyTorch's `grid_sample`, implemented with `sample`."""
 
 import math
 from typing import Literal
@@ -70,7 +70,7 @@ def _grid_sample(
     is_double = jnp.float64 in (jnp.result_type(x), locations.dtype)
     locations = locations.astype(wide_dtype(jnp.float64 if is_double else jnp.float32))[..., ::-1]
     sides = jnp.array(x.shape[2:], locations.dtype, ndmin=locations.ndim)
-    # From the position that -1 stands for to the one that 1 does.
+    # Grid value -1 maps to the pixel position `low`, and +1 to `low + span`.
     low, span = (0.0, sides - 1) if align_corners else (-0.5, sides)
     if align_corners and 1 in x.shape[2:]:  # Infinity times a span of zero would be NaN.
         locations = jnp.nan_to_num(locations, nan=jnp.nan)
@@ -81,8 +81,8 @@ def _grid_sample(
         if padding_mode == "reflection":
             padding = "mirror" if align_corners else "reflect"
     elif padding_mode != "zeros":
-        # PyTorch moves the point itself into the image, and not each pixel that it reads. That
-        # decides the ties of "nearest", and the gradient at a pixel's centre.
+        # PyTorch clamps or reflects the point itself, rather than each pixel that it reads. This
+        # affects how "nearest" breaks ties, and the gradient at a pixel's centre.
         if padding_mode == "reflection":
             positions = _reflect(positions - low, span) + low
         positions = jnp.where(
@@ -101,10 +101,10 @@ def _grid_sample(
 
 
 def _samples_each_plane(image: Shape, grid: Shape, method: Method) -> bool:
-    """Whether to treat each channel as an example, which leaves the image where it lies.
+    """Whether to treat each channel as a separate example, which avoids transposing the image.
 
-    That locates a point once for each channel, but the alternative transposes the whole image. So
-    it pays if the points read fewer pixels than the image has.
+    The price is that each point's corners are computed once per channel. That is cheaper than the
+    transpose to channels-last if the points read fewer pixels than the image has.
     """
     reads = math.prod(grid[1:-1]) * len(INTERPOLANTS[method].taps) ** grid[-1]
     pixels = math.prod(image[2:])
@@ -112,7 +112,7 @@ def _samples_each_plane(image: Shape, grid: Shape, method: Method) -> bool:
 
 
 def _reflect(position: jax.Array, span: jax.Array) -> jax.Array:
-    """Folds positions into `[0, span]`."""
+    """Reflects positions into `[0, span]`."""
     period = jnp.maximum(2 * span, 1)
     excess = jnp.abs(position) - jnp.floor(jnp.abs(position) / period) * period
     return jnp.where(excess > span, period - excess, excess)

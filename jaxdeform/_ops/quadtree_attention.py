@@ -35,7 +35,7 @@ def quadtree_attention(
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
-    """QuadTree attention: coarse to fine, each level looking only inside the last one's best keys.
+    """QuadTree attention: coarse to fine, each level attending within the previous one's top keys.
 
     With `z(q, t) = dot(Q_l[q], K_l[t]) / sqrt(D)`, and the heads independent:
 
@@ -43,21 +43,23 @@ def quadtree_attention(
     2. At each level but the last, a query selects its `top_k` candidates of largest `p_l`.
     3. A query's candidates at the next level are the four children of each key that its parent
        selected. In `"B"`, `p_l` is the softmax of `z` over all of them. In `"A"`, it is the softmax
-       over each four, times the `p` that the query's parent gave theirs.
-    4. A level's message is the sum of `p_l * V_l` over the candidates, in `"A"` the unselected.
-    5. A finest query's result is the sum of its own and its ancestors' messages, weighted in `"B"`.
+       over each key's four children, times the `p` that the query's parent gave that key.
+    4. A level's message is the sum of `p_l * V_l` over the candidates. `"A"` leaves out the
+       selected ones, which the next level refines.
+    5. The result for a query at the finest level is the sum of its message and its ancestors'
+       messages. `"B"` weights each by `level_weights`.
 
     Args:
-      queries: one `[..., Y_l, X_l, H, D]` for each level, coarsest first, each twice the last on
-        both axes.
+      queries: one `[..., Y_l, X_l, H, D]` for each level, coarsest first. Each level is twice as
+        high and as wide as the one before.
       keys: likewise. Their maps may differ in size from the queries'.
-      values: as the keys, with any number of channels.
-      top_k: one integer, or one for each level but the last. More than there are candidates selects
-        them all, and ties go to the earlier candidate.
+      values: shaped like the keys, but with any number of channels.
+      top_k: one integer, or one for each level but the last. If it exceeds the number of
+        candidates, all are selected. Ties go to the earlier candidate.
       variant: `"A"` or `"B"`.
       level_weights: `[L]`, used as given; by default `1 / L` each. Only for `"B"`.
-      implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
-      deterministic_grad: whether gradients on a GPU have the same bits on every run.
+      implementation: `"native"`, `"xla"` for the XLA form, or `None` for native where it is loaded.
+      deterministic_grad: whether gradients on a GPU are bitwise identical from run to run.
 
     Returns:
       `[..., Y, X, H, D]` at the finest level of queries, with the values' channels and dtype.
@@ -106,26 +108,26 @@ def check_pyramids(check: Checks, **pyramids: Any) -> list[list[Any]]:
 
 
 def _tokens(x: jax.Array) -> jax.Array:
-    """A map `[..., Y, X, H, D]` as `[..., Y * X, H, D]`."""
+    """Flattens a map `[..., Y, X, H, D]` to `[..., Y * X, H, D]`."""
     return merge_axes(x, x.ndim - 4, x.ndim - 2)
 
 
 def _to_siblings(x: jax.Array) -> jax.Array:
-    """A map `[..., Y, X, H, D]` as `[..., parents, 4, H, D]`."""
+    """Groups a map `[..., Y, X, H, D]` into 2 x 2 blocks: `[..., parents, 4, H, D]`."""
     *batch, height, width, heads, channels = x.shape
     x = x.reshape(*batch, height // 2, 2, width // 2, 2, heads, channels).swapaxes(-5, -4)
     return x.reshape(*batch, height * width // 4, 4, heads, channels)
 
 
 def _to_map(x: jax.Array, height: int, width: int) -> jax.Array:
-    """`[..., parents, 4, A, B]` as the map `[..., height, width, A, B]` of the children."""
+    """The inverse of `_to_siblings`: `[..., parents, 4, A, B]` to `[..., height, width, A, B]`."""
     *batch, _, _, a, b = x.shape
     x = x.reshape(*batch, height // 2, width // 2, 2, 2, a, b).swapaxes(-5, -4)
     return x.reshape(*batch, height, width, a, b)
 
 
 def _children(selected: jax.Array, width: int) -> jax.Array:
-    """Keys `[..., N, K, H]` of a map of `width`, as their `[..., N, 4 K, H]` children."""
+    """The indices `[..., N, 4 K, H]` of the children of keys `[..., N, K, H]` on a `width` map."""
     y, x = divide(selected, width)
     first = y * 4 * width + x * 2
     steps = jnp.array([0, 1, 2 * width, 2 * width + 1], np.int32)
@@ -135,9 +137,9 @@ def _children(selected: jax.Array, width: int) -> jax.Array:
 
 
 def _top_slots(p: jax.Array, count: int) -> jax.Array:
-    """Where the `count` largest of `p[..., K, H]` are along `K`, the lower slot first in a tie."""
+    """The indices along `K` of the `count` largest `p[..., K, H]`. Ties go to the lower index."""
     p = p.swapaxes(-1, -2)
-    # top_k is much the faster, but XLA gathers a sharded batch for it.
+    # top_k is much faster than argsort, but XLA all-gathers a sharded batch to run it.
     if sharding.may_be_partitioned():
         slots = jnp.argsort(p, descending=True)[..., :count].astype(jnp.int32)
     else:
@@ -147,11 +149,14 @@ def _top_slots(p: jax.Array, count: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Level:
-    """Siblings are `[..., N, F]`. At level 0, all queries count as the children of one parent."""
+    """One level's attention. Queries are grouped as `[..., N, F]`: `N` parents of `F` siblings.
 
-    candidates: jax.Array | None  # [..., N, K, H]; None for all keys.
-    weights: jax.Array  # [..., N, F, K, H]: of the candidates in the message.
-    selected: jax.Array | None  # [..., Y, X, top_k, H]: keys; None at the last level.
+    At level 0, all queries count as the children of a single parent.
+    """
+
+    candidates: jax.Array | None  # [..., N, K, H]: key indices, or None for all keys.
+    weights: jax.Array  # [..., N, F, K, H]: each candidate's weight in the message.
+    selected: jax.Array | None  # [..., Y, X, top_k, H]: key indices, or None at the last level.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +181,7 @@ class Quadtree:
                 selected = jnp.take_along_axis(candidates[..., None, :, :], slots, axis=-2)
                 selected, parents_p = (_to_map(x, *query.shape[-4:-2]) for x in (selected, best))
             if self.variant == "A":
+                # Zero the selected candidates: all that rank at or above the last selected one.
                 slot = with_rank(jnp.arange(p.shape[-2], dtype=slots.dtype)[:, None], p.ndim)
                 worst, worst_slot = best[..., -1:, :], slots[..., -1:, :]
                 p = jnp.where((p > worst) | ((p == worst) & (slot <= worst_slot)), 0, p)
@@ -195,7 +201,7 @@ class Quadtree:
 
     def attend(self, weights: jax.Array, *pyramids: Sequence[jax.Array]) -> jax.Array:
         dtype = jnp.result_type(*pyramids[2])
-        # Scores rounded to 16 bits would tie, and select other keys.
+        # Compute in at least float32. Scores rounded to 16 bits would tie and select other keys.
         wide = wide_dtype(jnp.result_type(*jax.tree.leaves(pyramids)))
         queries, keys, values = jax.tree.map(lambda x: x.astype(wide), pyramids)
         shape = (*queries[-1].shape[:-1], values[-1].shape[-1])
@@ -236,7 +242,7 @@ def _attend(tree: Quadtree, weights: jax.Array, *pyramids: list[jax.Array]) -> j
         [*arrays, weights],
         [*(layout for layout in _LAYOUTS.values() for _ in pyramids[0]), "L"],
         "... Yq Xq H Dv",
-        # A block of coarsest queries needs no others but its own descendants.
+        # A block of coarsest queries and its descendants are independent of all other queries.
         [sharding.Split(axis) for axis in ("Yq", "Xq", "H")],
     )
     return name_result(result, "quadtree_attention")

@@ -19,12 +19,16 @@ IMAGE_AXES = {1: "X", 2: "Y X", 3: "Z Y X"}
 
 
 class Corner(NamedTuple):
-    row: jax.Array  # -1 for none.
-    share: jax.Array
+    row: jax.Array  # -1 if the corner is out of bounds.
+    weight: jax.Array  # The interpolation weight.
 
 
 class Interpolant(NamedTuple):
-    """A position is a whole `anchor` plus a fraction, which gives the `weights` of the taps."""
+    """An interpolation kernel along one axis.
+
+    A position reads the pixels `anchor(position) + taps`, and `weights(position - anchor)` gives
+    their interpolation weights.
+    """
 
     anchor: Callable[[jax.Array], jax.Array]
     taps: range
@@ -32,12 +36,12 @@ class Interpolant(NamedTuple):
 
 
 def with_rank(x: ArrayLike, rank: int) -> jax.Array:
-    """`x` with leading axes of size 1, since a user may have forbidden NumPy's way to add them."""
+    """Prepends axes of size 1 up to `rank`, since the user may have disabled rank promotion."""
     return jax.lax.expand_dims(x, range(rank - jnp.ndim(x)))
 
 
 def divide(x: jax.Array, divisor: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of int32 that are not negative. jax2onnx has no `rem` for symbolic shapes."""
+    """`divmod` for non-negative int32. It avoids `rem`, which jax2onnx lacks on symbolic shapes."""
     divisor = jnp.asarray(divisor, jnp.int32)
     quotient = jax.lax.div(x, divisor)
     return quotient, x - quotient * divisor
@@ -65,7 +69,7 @@ def _reflect(pixel: jax.Array, size: ArrayLike, edge_repeats: int) -> jax.Array:
     return jnp.where(pixel < size, pixel, period - pixel - edge_repeats)
 
 
-# Each takes a pixel to the one that stands for it. What is still outside the image reads zero.
+# Each padding maps a pixel index to the index that is read. One still out of bounds reads zero.
 PADDINGS: dict[Padding, Callable[[jax.Array, ArrayLike], jax.Array]] = {
     "zeros": lambda pixel, size: pixel,
     "border": lambda pixel, size: jnp.clip(pixel, 0, size - 1),
@@ -83,9 +87,10 @@ def corners(
     start: ArrayLike = 0,
     origins: Sequence[ArrayLike] = (0, 0, 0),
 ) -> list[Corner]:
-    """The pixels around `origins + positions`, on a row-major image whose rows begin at `start`.
+    """The rows and interpolation weights of the pixels around `origins + positions`.
 
-    Each sequence is in axis order. The origins are whole, which keeps the fractions exact.
+    The image is row-major, and its first pixel is row `start`. Each sequence is in axis order. The
+    origins are integers and are added after the fraction is taken, so they cost no precision.
     """
     interpolant = INTERPOLANTS[method]
     sizes = [size if is_static(size) else jnp.asarray(size, jnp.int32) for size in sizes]
@@ -100,11 +105,11 @@ def corners(
             weights = interpolant.weights(bounded - whole)
         pixels = [PADDINGS[padding](anchor + tap, size) for tap in interpolant.taps]
         product = [
-            (row * size + pixel, inside & is_number & (pixel >= 0) & (pixel < size), share * weight)
-            for row, inside, share in product
+            (row * size + pixel, inside & is_number & (pixel >= 0) & (pixel < size), total * weight)
+            for row, inside, total in product
             for pixel, weight in zip(pixels, weights, strict=True)
         ]
     return [
-        Corner(jnp.where(inside, start + row, -1), jnp.asarray(share))
-        for row, inside, share in product
+        Corner(jnp.where(inside, start + row, -1), jnp.asarray(weight))
+        for row, inside, weight in product
     ]

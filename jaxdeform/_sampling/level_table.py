@@ -14,7 +14,7 @@ from jaxdeform._sampling.geometry import FAR
 
 Shapes = ArrayLike | Sequence[Sequence[int]]
 Starts = ArrayLike | Sequence[int] | None
-Table = np.ndarray | jax.Array  # The latter if it is traced.
+Table = np.ndarray | jax.Array  # A JAX array only if the table is traced.
 
 
 def is_traced(table: object) -> bool:
@@ -22,7 +22,7 @@ def is_traced(table: object) -> bool:
 
 
 def read_integers(check: Checks, name: str, table: object, layout: str, sizes: Sizes) -> Table:
-    """A table of integers, as int32. Symbolic sizes in it make it a traced one."""
+    """Reads a table of integers as int32. One that contains symbolic sizes counts as traced."""
     traced = is_traced(table) or not is_static(*jax.tree.leaves(table))
     try:
         array = jnp.asarray(table) if traced else np.asarray(jax.device_get(table))
@@ -34,7 +34,7 @@ def read_integers(check: Checks, name: str, table: object, layout: str, sizes: S
 
 
 def read_shapes(check: Checks, spatial_shapes: object, sizes: Sizes) -> Table:
-    """`[L, n]`, with one to three axes. `sizes` gains `L` and `n`."""
+    """Reads `spatial_shapes` as `[L, n]`, with `n` from 1 to 3, and adds `L` and `n` to `sizes`."""
     shapes = read_integers(check, "spatial_shapes", spatial_shapes, "L n", sizes)
     check.spatial_rank("spatial_shapes", shapes)
     return shapes
@@ -43,7 +43,7 @@ def read_shapes(check: Checks, spatial_shapes: object, sizes: Sizes) -> Table:
 def _concrete_starts(
     check: Checks, shapes: np.ndarray, starts: np.ndarray | None, keys: int
 ) -> np.ndarray:
-    # Three sides can overflow int64, and no level that large fits.
+    # The product of three sides can overflow int64. Cap it, since no level that large is valid.
     areas = np.array([min(math.prod(sides), 2**40) for sides in shapes.tolist()], np.int64)
     if starts is None:
         if areas.sum() != keys:
@@ -67,26 +67,27 @@ def _concrete_starts(
 def _traced_table(
     keys: int, shapes: jax.Array, starts: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The table and whether it is sound. A broken one is all zeros, on which samples are NaN."""
-    # Each test is safe from overflow wherever those before it hold.
-    sound, areas = ((shapes > 0) & (shapes < FAR)).all(), jnp.ones(len(shapes), jnp.int32)
+    """Returns the table and whether it is valid. An invalid one is zeroed, so samples give NaN."""
+    # Each test can overflow only if an earlier one has already failed.
+    valid, areas = ((shapes > 0) & (shapes < FAR)).all(), jnp.ones(len(shapes), jnp.int32)
     for side in shapes.T:
-        sound &= (areas <= keys // side).all()
+        valid &= (areas <= keys // side).all()
         areas *= side
     if starts is None:
         starts = jnp.cumsum(areas, dtype=jnp.int32) - areas
-    sound &= ((starts >= 0) & (starts <= keys - areas)).all()
+    valid &= ((starts >= 0) & (starts <= keys - areas)).all()
     overlaps = (starts[:, None] <= starts[None]) & (starts[None] < (starts + areas)[:, None])
-    sound &= overlaps.sum() == len(starts)  # Each level overlaps itself.
-    return jnp.where(sound, jnp.column_stack([shapes, starts]), 0), sound
+    valid &= overlaps.sum() == len(starts)  # Each level must overlap only itself.
+    return jnp.where(valid, jnp.column_stack([shapes, starts]), 0), valid
 
 
 def read_table(
     check: Checks, spatial_shapes: object, level_start_index: object, sizes: Sizes
 ) -> tuple[Table, np.bool_ | jax.Array]:
-    """Each level's sides and then its start, `[L, n + 1]`, and whether they fit `sizes["S"]` keys.
+    """Returns the level table `[L, n + 1]`, and whether its levels fit into `sizes["S"]` keys.
 
-    A concrete table that does not fit raises. `sizes` gains `L` and `n`.
+    Each row holds a level's sides and then its first key. A concrete table that does not fit raises
+    an error. `L` and `n` are added to `sizes`.
     """
     shapes, starts = read_shapes(check, spatial_shapes, sizes), None
     if level_start_index is not None:
@@ -96,7 +97,7 @@ def read_table(
     is_concrete = isinstance(shapes, np.ndarray) and isinstance(starts, np.ndarray | None)
     if not is_concrete or not is_static(sizes["S"]):
         traced_table = tracing.jit(_traced_table, "level_table", statics=1)
-        # jax2onnx converts a `device_put` of one array only.
+        # jax2onnx can convert only a `device_put` of a single array, hence the `tree.map`.
         return traced_table(sizes["S"], *jax.tree.map(jax.device_put, (shapes, starts)))
     assert isinstance(shapes, np.ndarray) and isinstance(starts, np.ndarray | None)
     starts = _concrete_starts(check, shapes, starts, sizes["S"])

@@ -1,4 +1,4 @@
-"""Sampling in plain JAX: gathers, and loops that bound their memory."""
+"""Building blocks of the sampling ops' XLA forms: gathers, and loops that bound their memory."""
 
 import functools
 import math
@@ -12,20 +12,21 @@ from jaxdeform._core import tracing
 from jaxdeform._core.op import wide_dtype
 from jaxdeform._sampling.geometry import Corner, with_rank
 
-# The sampled elements of one example that a step of a loop may hold, for each corner.
+# How many elements one loop step may gather, per example and corner: 4 MiB of float32.
 STEP_ELEMENTS = 1 << 20
 
 
 def take_rows(data: jax.Array, row: jax.Array, inside: bool = False) -> jax.Array:
-    """`data[..., S, H, D]` at `row[..., Q, H, N]`: `[..., Q, H, N, D]`, zero outside `[0, S)`.
+    """Gathers `data[..., S, H, D]` at `row[..., Q, H, N]`, giving `[..., Q, H, N, D]`.
 
-    `inside` promises that no row is outside, which makes for a faster gather.
+    Rows outside `[0, S)` read zero. `inside` promises that there are none, which is faster.
     """
     *batch, rows, heads, channels = data.shape
     if isinstance(rows, int) and rows * heads >= 2**31:  # The flat index below would overflow.
         by_head = jax.vmap(take_rows, (-3, -3), -4)(data[..., None, :], row[..., None, :])
         return by_head.squeeze(-3)
-    # ONNX's gathers have no fill mode. XLA's backward pass is much the faster with one.
+    # ONNX's gathers have no fill mode, so mask the result instead. Everywhere else use the fill
+    # mode, with which XLA's backward pass is much faster.
     if not inside and tracing.portable.value:
         is_inside = (row >= 0) & (row < rows)
         taken = take_rows(data, jnp.where(is_inside, row, 0), inside=True)
@@ -35,38 +36,41 @@ def take_rows(data: jax.Array, row: jax.Array, inside: bool = False) -> jax.Arra
     mode = "promise_in_bounds" if inside else "fill"
 
     def take(example: jax.Array, index: jax.Array) -> jax.Array:
-        # With several axes of indices sharded, the gradient's scatter aborts jax 0.10.2's compiler.
+        # Flatten the indices: if several of their axes are sharded, the scatter in the gradient
+        # aborts jax 0.10.2's compiler.
         taken = example.at[index.ravel()].get(mode=mode, fill_value=0, wrap_negative_indices=False)
         return taken.reshape(*index.shape, channels)
 
-    for _ in batch:  # Batch axes that the gather knows of can stay sharded.
+    # vmap gives the gather batching dimensions, which XLA can keep sharded.
+    for _ in batch:
         take = jax.vmap(take)
     return take(data.reshape(*batch, rows * heads, channels), flat)
 
 
 def weighted_samples(data: jax.Array, corners: list[Corner], weights: ArrayLike) -> jax.Array:
-    """Each sample times its weight, as `[..., Q, H, N, D]`."""
+    """`weight * sum over corners of (interpolation weight * data[row])`: `[..., Q, H, N, D]`."""
+    # Prepend a row of zeros, which the out-of-bounds corners (row -1) read.
     padded = jnp.pad(data, [(0, 0)] * (data.ndim - 3) + [(1, 0), (0, 0), (0, 0)])
     terms = [
-        take_rows(padded, row + 1, inside=True) * (share * weights)[..., None]
-        for row, share in corners
+        take_rows(padded, row + 1, inside=True) * (factor * weights)[..., None]
+        for row, factor in corners
     ]
     return functools.reduce(jnp.add, terms)
 
 
 def sum_of_samples(data: jax.Array, corners: list[Corner], weights: ArrayLike) -> jax.Array:
-    """`weighted_samples(...).sum(-2)`, as the one gather and one product that XLA does fastest."""
+    """`weighted_samples(...).sum(-2)` as one gather and one dot, which XLA runs fastest."""
     rows = jnp.concatenate([row for row, _ in corners], -1)
-    coefficients = jnp.concatenate([share * weights for _, share in corners], -1)
+    coefficients = jnp.concatenate([factor * weights for _, factor in corners], -1)
     return jnp.einsum("...n,...nd->...d", coefficients, take_rows(data, rows), precision="highest")
 
 
 def map_queries(
     f: Callable[..., jax.Array], arrays: Sequence[jax.Array], axes: Sequence[int], size: float
 ) -> jax.Array:
-    """`f(*arrays)`, at most `size` queries at a time, recomputed in the backward pass.
+    """Computes `f(*arrays)` in chunks of at most `size` queries, under `jax.checkpoint`.
 
-    `axes` holds each array's query axis. The result's is the first array's.
+    `axes` gives each array's query axis. The result has its queries on the first array's axis.
     """
     queries, axis = arrays[0].shape[axes[0]], axes[0]
     f = jax.checkpoint(f)
@@ -76,7 +80,7 @@ def map_queries(
     length = -(-queries // steps)
 
     def split(x: jax.Array, at: int) -> jax.Array:
-        # Padded with its first queries, since made-up ones might read a non-finite pixel.
+        # Pad with copies of the first queries. A made-up query might read a non-finite pixel.
         if missing := steps * length - queries:
             x = jnp.concatenate([x, jax.lax.slice_in_dim(x, 0, missing, axis=at)], at)
         return jnp.moveaxis(x.reshape(*x.shape[:at], steps, length, *x.shape[at + 1 :]), at, 0)
@@ -94,14 +98,16 @@ def map_heads(
     samples: int,
     by_query: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    """`f(data, *operands, *by_query)` in the wide dtype, a head and a chunk of queries at a time.
+    """Computes `f(data, *operands, *by_query)` one head and one chunk of queries at a time.
+
+    `data` is first converted to the accumulation dtype. Small problems run in a single step.
 
     Args:
-      f: returns `[..., Q, H, *]`, for any subset of the heads and the queries.
+      f: returns `[..., Q, H, *]`, and must work on any subset of the heads and the queries.
       data: `[..., S, H, D]`.
       operands: each `[..., Q, H, *]`.
-      samples: the rows that a query reads, for each corner.
-      by_query: each `[Q, *]`.
+      samples: the number of samples per query and head.
+      by_query: arrays that all examples and heads share, each `[Q, *]`.
     """
     *batch, rows, heads, channels = data.shape
     axis, queries = len(batch), operands[0].shape[len(batch)]
@@ -112,12 +118,13 @@ def map_heads(
         return map_queries(functools.partial(f, wide), [*arrays, *by_query], axes, size)
 
     total = queries * samples * heads * channels
-    # Where most rows are never read, taking the heads apart would cost more than the samples.
+    # If most rows are never read, transposing the data by head costs more than the sampling.
     if not tracing.may_loop(total, rows) or total <= max(
         STEP_ELEMENTS, rows * heads * channels // 4
     ):
         return some_heads(data, *operands, size=math.inf)
-    # Each step of the backward pass also sweeps the head's whole gradient.
+    # Each step of the backward pass also touches the head's whole gradient. To amortise that, a
+    # step takes at least twice as many samples as the head has rows.
     size = max(STEP_ELEMENTS // (samples * channels), -(-2 * rows // samples))
 
     def one_head(arrays: list[jax.Array]) -> jax.Array:
