@@ -1,16 +1,19 @@
-// Division by a number that is fixed before a kernel starts. A GPU has no instruction for it.
+// Fast division by a value that is fixed before a kernel starts. GPUs have no integer divide
+// instruction.
 #pragma once
 
 #include "kernels/numbers.h"
 
 namespace jaxdeform {
 
-// Granlund and Montgomery's method: with 2^shift the first power of two that reaches the divisor,
-// n / divisor is (n + (n * multiplier >> 32)) >> shift for every n below 2^32.
+// Granlund and Montgomery's method. For every n below 2^32:
+//   shift = ceil(log2(divisor))
+//   multiplier = floor(2^32 * (2^shift - divisor) / divisor) + 1
+//   n / divisor = (n + (n * multiplier >> 32)) >> shift
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(int64_t value) : value_(value) {  // Positive.
+  explicit Divisor(int64_t value) : value_(value) {  // `value` must be positive.
     while (shift_ < 32 && (int64_t{1} << shift_) < value) ++shift_;
     if (value >> 32 == 0) {
       multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
@@ -26,7 +29,7 @@ class Divisor {
     return quotient;
   }
 
-  // Likewise for any n that is not negative.
+  // The same for any non-negative 64-bit n. From 2^32 up it falls back on ordinary division.
   JD_INLINE int64_t Divide(int64_t& n) const {
     if (n >> 32 != 0) {
       const int64_t quotient = n / value_;

@@ -1,8 +1,8 @@
-// The vocabulary of sampling, written once for all backends.
+// Basic types and helpers for sampling, shared by all backends.
 //
-// A policy M supplies the numbers: `Real` and an unsigned `Index` are scalars on a GPU and vectors
-// on a CPU, with `Floor`, `ToIndex`, `ToReal` and `Any`. Indices wrap, so one unsigned comparison
-// checks both ends of an axis.
+// The template parameter M supplies the arithmetic: the types `Real` and unsigned `Index`, which
+// are scalars on a GPU and SIMD vectors on a CPU, and `Floor`, `ToIndex`, `ToReal` and `Any`. A
+// negative index wraps to a large one, so a single unsigned comparison checks both ends of an axis.
 #pragma once
 
 #include "kernels/divisor.h"
@@ -11,10 +11,10 @@ namespace jaxdeform {
 
 constexpr int kMaxRank = 3;
 
-// The row of a corner that reads nothing. Kernels take it for a row of zeros.
+// The row index of an out-of-bounds corner. Kernels treat it as a row of zeros.
 constexpr int32_t kNoRow = -1;
 
-// Coordinates are clamped to this many pixels. No image's side reaches it.
+// Coordinates are clamped to [-kFar, kFar], so they fit in int32. Every image side is below kFar.
 constexpr int32_t kFar = 1 << 30;
 
 // One value for each axis, in axis order: (z, y, x).
@@ -26,12 +26,12 @@ struct Point {
   JD_INLINE const T& operator[](int axis) const { return along[axis]; }
 };
 
-// What the n-th samples of all queries have in common.
+// The properties of sample n that are the same for all queries.
 template <typename Index, int kRank>
 struct Site {
-  Index start = {};          // The first row of the image that they read, which is row-major.
-  Point<Index, kRank> size;  // Of that image. Zeros make every sample NaN.
-  Point<Index, kRank> tap;   // Their place in a convolution's window.
+  Index start = {};          // The first row of the row-major image that it reads.
+  Point<Index, kRank> size;  // That image's size. Zeros make every sample NaN.
+  Point<Index, kRank> tap;   // Its position in a convolution's window.
 };
 
 template <typename M>
@@ -39,7 +39,7 @@ JD_INLINE typename M::Real Splat(double value) {
   return static_cast<typename M::Scalar>(value) - typename M::Real{};
 }
 
-// NaN gives `low`, so the result can always become an index.
+// Maps NaN to `low`, so the result is always safe to convert to an index.
 template <typename Real>
 JD_INLINE Real Clamp(Real x, Real low, Real high) {
   x = x > low ? x : low;
@@ -51,13 +51,13 @@ JD_INLINE auto IsNegative(Index i) {
   return i > 0x7fffffffu;
 }
 
-// All bits where `condition` holds, and none elsewhere. A row ORed with it becomes kNoRow.
+// All ones where `condition` holds, and zero elsewhere. ORing all ones into a row gives kNoRow.
 template <typename Index, typename Condition>
 JD_INLINE Index AllBitsIf(Condition condition) {
   return condition ? ~Index{} : Index{};
 }
 
-// The place of item `flat` in a row-major grid. The first axis has no end.
+// Like np.unravel_index on a row-major grid, except that the first axis is unbounded.
 template <int kRank>
 JD_INLINE Point<uint32_t, kRank> Unravel(uint32_t flat, const Point<Divisor>& size) {
   Point<uint32_t, kRank> place;

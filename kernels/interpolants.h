@@ -1,7 +1,8 @@
-// Interpolants along one axis.
+// Interpolation kernels along one axis.
 //
-// A position is a whole `Anchor` plus a fraction t. It reads kTaps pixels from `anchor + kFirstTap`
-// on, each with a `Weight`, whose derivative in t is its `Slope`. A NaN t must give NaN weights.
+// A position is an integer `Anchor` plus a fraction t, and
+//   value = sum over tap in [0, kTaps) of Weight(tap, t) * pixel[anchor + kFirstTap + tap]
+// `Slope` is the derivative of `Weight` with respect to t. A NaN t must give NaN weights.
 #pragma once
 
 #include "kernels/geometry.h"
@@ -10,7 +11,7 @@ namespace jaxdeform {
 
 enum class Method { kNearest, kLinear, kCubic };
 
-// Half to even.
+// Rounds to the nearest pixel, with ties to even.
 struct Nearest {
   static constexpr int kTaps = 1, kFirstTap = 0;
 

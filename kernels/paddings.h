@@ -1,7 +1,7 @@
-// Padding rules: each extends one axis of an image over all integers.
+// Padding rules. Each extends one axis of an image to all integer coordinates.
 //
-// `Apply` moves each tap's pixel into [0, size), or marks it as outside. It must do so for any
-// pixel, since that is all that keeps the kernels in bounds.
+// `Apply` maps each tap's pixel into [0, size), or marks the tap as out of bounds. It must do so
+// for every possible input, because the kernels have no other bounds check.
 #pragma once
 
 #include "kernels/geometry.h"
@@ -14,15 +14,17 @@ enum class Padding { kZeros, kBorder, kReflect, kMirror };
 template <typename Index, int kTaps>
 struct Taps {
   Index pixel[kTaps];
-  Index outside[kTaps];  // All bits if the tap reads nothing. It starts so for a NaN coordinate.
-  Index is_flat;         // All bits if all taps read one pixel, so that the slope is exactly zero.
+  // All ones if the tap is out of bounds. For a NaN coordinate it is set before Apply.
+  Index outside[kTaps];
+  // All ones if every tap reads the same pixel, in which case the derivative is exactly zero.
+  Index is_flat;
 };
 
 // 0 0 (a b c d) 0 0
 struct Zeros {
   template <typename M, typename Index, int kTaps>
   JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size) const {
-    // A NaN has been clamped to -kFar, which is outside too.
+    // A NaN coordinate has been clamped to -kFar, so it is out of bounds here too.
     JD_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       taps.outside[tap] = AllBitsIf<Index>(taps.pixel[tap] >= size);
     }
@@ -51,14 +53,16 @@ struct Reflection {
     JD_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       Index pixel = taps.pixel[tap];
       pixel = IsNegative(pixel) ? Index{} - pixel - edge_repeats : pixel;
-      if (M::Any(pixel >= period)) pixel = M::Remainder(pixel, period);  // Slow, and seldom needed.
+      // The remainder is slow, so compute it only if some lane needs it, which is rare.
+      if (M::Any(pixel >= period)) pixel = M::Remainder(pixel, period);
       taps.pixel[tap] = pixel < size ? pixel : period - pixel - edge_repeats;
     }
     taps.is_flat = AllBitsIf<Index>(size == 1u);
   }
 };
 
-// Chosen at run time. All samples take the same branch, and it saves four copies of each kernel.
+// Selects the rule at run time, which avoids compiling each kernel four times. The branch is cheap
+// because all samples take it the same way.
 struct AnyPadding {
   Padding padding;
 

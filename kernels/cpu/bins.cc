@@ -8,6 +8,8 @@ namespace {
 
 int FloorLog2(int64_t x) { return 63 - __builtin_clzll(Max(x, 1)); }
 
+// Writes one head's updates from `next` on, and returns the new end. To avoid a branch, every entry
+// is stored, and `next` advances only past those that are in bounds.
 template <int kStep, int kSiblings, typename A>
 Update<A>* Append(Update<A>* next, const Entries<A> entries, int64_t head,
                   const typename List<A>::Numbering numbering, bool has_columns) {
@@ -33,7 +35,8 @@ Update<A>* Append(Update<A>* next, const Entries<A> entries, int64_t head,
   return next;
 }
 
-// Touches no element past the row's end, which may be another thread's.
+// row[c] += coefficient * vector[c], for c in [0, count). This never touches an element past the
+// row's end, which may belong to another thread.
 template <int kBytes, typename A, typename T>
 JD_INLINE void AddScaled(A* row, A coefficient, const T* vector, int64_t count) {
   using S = Simd<A, kBytes>;
@@ -67,14 +70,16 @@ Bins<A>::Bins(const Binning& binning, int64_t rows, int64_t channels, int thread
     : capacity_(binning.capacity), channels_(channels) {
   const int64_t row_bytes = channels * sizeof(A);
   if (binning.in_ranges) {
-    // A range's sums stay in the second-level cache, unless the table would outgrow the lists.
+    // Size a range so that its sums stay in L2, with at least two ranges per thread. Ranges grow
+    // beyond that if the table of bin starts would otherwise be larger than the lists.
     constexpr int64_t kRangeBytes = 256 << 10, kFewestRanges = 256;
     const int64_t most_ranges = Max(capacity_ / 8, kFewestRanges);
     shift_ = FloorLog2(Min(kRangeBytes / row_bytes, rows / (2 * threads)));
     shift_ = Max(shift_, FloorLog2(rows / most_ranges));
     count_ = CeilDiv(rows, int64_t{1} << shift_);
   } else {
-    // Multiples of the golden ratio spread any run of groups evenly.
+    // Fibonacci hashing: multiplying by 2^32 / (golden ratio) spreads any run of consecutive row
+    // groups evenly over the bins.
     constexpr int64_t kGroupBytes = 512;
     const int bits = FloorLog2(4 * threads);
     shift_ = FloorLog2(kGroupBytes / row_bytes);
@@ -92,7 +97,8 @@ void Bins<A>::Sort(int64_t list, List<A>& updates) {
   const auto bin_of = [shift = shift_, factor = factor_, drop = drop_](const Update<A>& update) {
     return (update.row >> shift) * factor >> drop;
   };
-  // Counted two places on and filled one place on, each bin's element ends up as its start.
+  // Counting sort: count into starts[b + 2], prefix-sum, then place by starts[b + 1]++. Afterwards,
+  // bin b is [starts[b], starts[b + 1]).
   int64_t* const starts = starts_.data() + list * table_stride_;
   std::fill_n(starts, count_ + 2, 0);
   for (const Update<A>& update : updates) ++starts[bin_of(update) + 2];
@@ -104,15 +110,16 @@ void Bins<A>::Sort(int64_t list, List<A>& updates) {
 
 template <typename A>
 void Bins<A>::Add(int64_t bin, int64_t lists, const Operands& operands) const {
-  VisitFloats(operands.vectors, [&, own = operands, channels = channels_](const auto* vectors) {
+  VisitFloats(operands.vectors, [&, args = operands, channels = channels_](const auto* vectors) {
     for (int64_t list = 0; list < lists; ++list) {
       const int64_t* const start = starts_.data() + list * table_stride_ + bin;
       const Update<A>* const updates = updates_.data() + list * capacity_;
       if (list + 1 < lists) __builtin_prefetch(updates + capacity_ + start[table_stride_]);
+      // sums[row] += coefficient * vectors[vector]
       for (int64_t i = start[0], end = start[1]; i < end; ++i) {
         const Update<A> update = updates[i];
-        AddScaled<kVectorBytes>(own.sums + (update.row - own.first_row) * own.row_stride,
-                                update.coefficient, vectors + update.vector * own.vector_stride,
+        AddScaled<kVectorBytes>(args.sums + (update.row - args.first_row) * args.row_stride,
+                                update.coefficient, vectors + update.vector * args.vector_stride,
                                 channels);
       }
     }

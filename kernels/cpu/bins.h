@@ -1,8 +1,8 @@
-// A scatter that any number of threads can share, and that touches only the rows it adds to.
+// The binned scatter: it scales to any number of threads, and touches only the rows it updates.
 //
-// Each task lists its updates, and sorts the list into bins by row. Then one thread takes a bin
-// through all of the lists in order. So a row gets its updates in the order of the samples, as it
-// does from a single owner, and has the same bits.
+// Each task lists its updates and sorts the list into bins by row. Then each bin goes to one
+// thread, which applies that bin's updates from all of the lists in order. A row thus receives its
+// updates in sample order, as it would from a single thread, so the result is bitwise identical.
 #pragma once
 
 #include "kernels/cpu/entries.h"
@@ -21,10 +21,10 @@ struct Update {
 template <typename A>
 class List {
  public:
-  // Where one head of a tile reads and adds.
+  // Maps the entries of one head of a tile to row and vector indices.
   struct Numbering {
     uint32_t first_row, row_stride;
-    const uint32_t* of_query;  // Its first vector.
+    const uint32_t* of_query;  // The index of each query's first vector.
     uint32_t vector_stride;
   };
 
@@ -49,10 +49,10 @@ class Bins {
   Bins(const Binning& binning, int64_t rows, int64_t channels, int threads);
 
   int64_t count() const { return count_; }
-  // Of a bin, if bins are ranges.
+  // The number of rows per bin, if bins are ranges of rows.
   int64_t rows() const { return int64_t{1} << shift_; }
 
-  // Makes `updates` the list number `list`, and clears it.
+  // Sorts `updates` by bin, stores them as list number `list`, and clears `updates`.
   void Sort(int64_t list, List<A>& updates);
 
   // Vector v starts at element `v * vector_stride`, and row r at `(r - first_row) * row_stride`.
@@ -62,13 +62,13 @@ class Bins {
     A* sums;
     int64_t first_row, row_stride;
   };
-  // Adds a bin's updates in the first `lists` lists.
+  // Applies the updates that the first `lists` lists hold for `bin`.
   void Add(int64_t bin, int64_t lists, const Operands& operands) const;
 
  private:
   const int64_t capacity_, channels_;
   int64_t count_, table_stride_;
-  // A row's bin is the top of `(row >> shift_) * factor_`, in 32 bits, less `drop_` bits.
+  // bin = uint32_t((row >> shift_) * factor_) >> drop_
   int shift_ = 0, drop_ = 0;
   uint32_t factor_ = 1;
   Buffer<Update<A>> updates_;  // [lists][capacity]

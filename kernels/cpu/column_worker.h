@@ -1,4 +1,4 @@
-// A convolution's sampling, between images and tiles of columns.
+// Deformable im2col and col2im: samples images into tiles of columns, and scatters them back.
 #pragma once
 
 #include <cstring>
@@ -11,11 +11,12 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-// A run of an array's images, as rows for the inner loops: the array itself, or a wide copy.
+// Presents consecutive images of an array as rows for the inner loops. It uses the array in place
+// if it can, and otherwise a padded copy in the accumulation type A.
 template <typename A>
 class Images {
  public:
-  // Rows are `width` apart. Narrow ones that are only read need no padding.
+  // Rows are `width` elements apart. Narrow rows need no padding if they are only read.
   Images(const Sampling& problem, Array array, const Broadcast& example, int64_t width,
          bool is_read)
       : problem_(problem),
@@ -25,33 +26,34 @@ class Images {
         in_place_(is_read ? IsUsableInPlace<A>(array, problem.channels)
                           : array.dtype == kDTypeOf<A> && width == problem.channels) {}
 
-  // Of the copy of one image.
+  // The bytes that the copy of one image takes.
   int64_t bytes() const {
     return in_place_ ? 0 : problem_.rows * problem_.heads * width_ * sizeof(A);
   }
 
-  // Here and below, `first` is an example of the batch, and consecutive images serve the run.
+  // Here and below, `first` is an example's index in the batch, and the `count` examples from there
+  // on use consecutive images.
   void Read(const Threads& threads, int64_t first, int64_t count) {
     const auto held = std::pair(first_row_, rows_);
     Open(first, count);
     if (in_place_ || held == std::pair(first_row_, rows_)) return;
-    ForEachBlock(threads, [&](int64_t element, int64_t rows, A* own) {
-      ReadRows(array_, element, problem_.channels, rows, problem_.channels, own, width_);
+    ForEachBlock(threads, [&](int64_t element, int64_t rows, A* block) {
+      ReadRows(array_, element, problem_.channels, rows, problem_.channels, block, width_);
     });
   }
 
   void Clear(const Threads& threads, int64_t first, int64_t count) {
     Open(first, count);
     MapPages(threads, data_, rows_ * width_ * sizeof(A));
-    ForEachBlock(threads, [&](int64_t, int64_t rows, A* own) {
-      std::memset(own, 0, rows * width_ * sizeof(A));
+    ForEachBlock(threads, [&](int64_t, int64_t rows, A* block) {
+      std::memset(block, 0, rows * width_ * sizeof(A));
     });
   }
 
   void Write(const Threads& threads) const {
     if (in_place_) return;
-    ForEachBlock(threads, [&](int64_t element, int64_t rows, const A* own) {
-      WriteRows(array_, element, problem_.channels, rows, problem_.channels, own, width_);
+    ForEachBlock(threads, [&](int64_t element, int64_t rows, const A* block) {
+      WriteRows(array_, element, problem_.channels, rows, problem_.channels, block, width_);
     });
   }
 
@@ -74,7 +76,8 @@ class Images {
     if (in_place_) {
       data_ = array_.As<A>() + first_row_ * width_;
     } else {
-      constexpr int64_t kOverhang = 3;  // Of the last narrow row.
+      // A narrow row is loaded as four floats, so the last one reads up to three past the end.
+      constexpr int64_t kOverhang = 3;
       data_ = copy_.Reserve(rows_ * width_ + kOverhang);
       std::fill_n(data_ + rows_ * width_, kOverhang, A{});
     }
@@ -103,7 +106,7 @@ struct Patch {
   int64_t count() const { return end - begin; }
 };
 
-// One thread's sampling between images and tiles of columns.
+// One thread's state for sampling between images and tiles of im2col columns.
 template <typename A>
 class ColumnWorker {
   using Place = typename VectorStage<A>::Place;
@@ -124,7 +127,8 @@ class ColumnWorker {
     spare_.Zeros(PaddedWidth<A>(problem_.channels));
   }
 
-  // Samples into `columns`, or in a tangent pass into their tangents.
+  // columns[pixel, tap, c] = sum over corners of coefficient * x[row, c]
+  // In a tangent pass, this computes the columns' tangents instead.
   void Gather(const Patch& pixels, const Images<A>& x, const Images<A>& x_tangent, A* columns) {
     ForEachTile(pixels, 0, problem_.heads, [&](int64_t head, const Entries<A>& located) {
       const auto find = [&](Addresses<A>& addresses, const Images<A>& images) {
@@ -137,7 +141,8 @@ class ColumnWorker {
     });
   }
 
-  // Samples into `columns`, and takes `cotangents` back to `results`. Either may be null.
+  // For the backward pass: samples `columns` again, and turns the columns' `cotangents` into the
+  // gradients of the offsets and the modulation in `results`. Either pointer may be null.
   void Sample(const Patch& pixels, const Images<A>& x, A* columns, A* cotangents,
               const SamplingGradients& results) {
     ForEachTile(pixels, 0, problem_.heads, [&](int64_t head, const Entries<A>& entries) {
@@ -154,7 +159,8 @@ class ColumnWorker {
     });
   }
 
-  // Adds to the channels [begin, end) of `sums`, counted with each head's padding.
+  // sums[row, c] += coefficient * cotangents[pixel, tap, c], for the channels c in [begin, end).
+  // The channel index counts each head's padding.
   void Scatter(const Patch& pixels, A* cotangents, const Images<A>& sums, int64_t begin,
                int64_t end) {
     const int64_t width = PaddedWidth<A>(problem_.channels);
@@ -169,7 +175,8 @@ class ColumnWorker {
         });
   }
 
-  // Lists what Scatter would add, of cotangents that start at element `first` of the wave's.
+  // Appends to `list` the updates that Scatter would apply. The patch's cotangents start at element
+  // `first` of the current wave's.
   void ListUpdates(const Patch& pixels, int64_t first, const Images<A>& sums) {
     const uint32_t heads = problem_.heads;
     const uint32_t first_row = (pixels.batch - sums.first_image()) * problem_.rows * heads;
@@ -219,7 +226,8 @@ class ColumnWorker {
   GatherTerms<A> terms_;
   const Products<A> products_;
   Tile<A> tile_;
-  // Two, because a gather may leave NaN in the padding, which a dot needs to be zeros.
+  // These are separate buffers, because a gather may leave NaN in the padding lanes, and a dot
+  // product needs zeros there.
   VectorStage<A> vectors_, cotangents_;
   Addresses<A> addresses_, tangent_addresses_;
   Buffer<uint32_t> numbers_;

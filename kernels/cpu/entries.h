@@ -1,4 +1,5 @@
-// A tile's entries, and the addresses of their rows.
+// A tile's entries, and the addresses of their rows. An entry is one corner of one sample: the row
+// that it reads, and the coefficient that multiplies that row.
 #pragma once
 
 #include "kernels/cpu/memory.h"
@@ -7,7 +8,8 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-// Planes over a tile's samples, each [queries][samples][heads].
+// A tile's entries as a structure of arrays. Each plane is [queries][samples][heads], and
+// consecutive planes are `plane` elements apart.
 template <typename A>
 struct Entries {
   int64_t queries, samples, heads, plane;
@@ -18,7 +20,8 @@ struct Entries {
   int64_t size() const { return queries * samples * heads; }
 };
 
-// The rows of a run of heads. `spare` stands in for kNoRow: zeros to read, or a bin to add to.
+// The rows of consecutive heads. An out-of-bounds corner (kNoRow) uses `spare` instead: a row of
+// zeros when reading, or a dummy row that absorbs the updates when scattering.
 template <typename T>
 struct Rows {
   const T* data;
@@ -26,11 +29,11 @@ struct Rows {
   const void* spare;
 };
 
-// Rows that are not side by side are fetched this far ahead, which covers the latency of memory.
+// The prefetch distance for rows that are not contiguous, chosen to cover memory latency.
 constexpr int64_t kRowsAhead = 16;
 
-// Where each entry's row is, as [corners][plane]. Working that out in the inner loops would take
-// more instructions than their arithmetic does.
+// Precomputes the address of each entry's row, as [corners][plane]. Computing addresses in the
+// inner loops would take more instructions than their arithmetic does.
 template <typename A>
 class Addresses {
   using Words = Simd<double>;
@@ -38,10 +41,10 @@ class Addresses {
  public:
   template <typename T>
   Address* Find(const Entries<A>& entries, Rows<T> rows) {
-    // Zeros, because loops look past the end for something to prefetch.
+    // Zero the buffer, because prefetching loops read up to kRowsAhead addresses past the end.
     if (!buffer_.data()) buffer_.Zeros(entries.corners * entries.plane + kRowsAhead);
     Address* const addresses = buffer_.data();
-    // Where each lane's head starts, until the pattern repeats.
+    // The base address of each lane's head. The pattern has a period of heads * kLanes entries.
     const int64_t period = entries.heads * Words::kLanes, size = entries.size();
     Address* const starts = starts_.Reserve(period);
     for (int64_t i = 0; i < period;) {
@@ -55,6 +58,7 @@ class Addresses {
       for (int64_t first = 0; first < period; first += Words::kLanes) {
         const auto start = Words::LoadRaw(starts + first);
         for (int64_t i = first; i < size; i += period) {
+          // address = row == kNoRow ? spare : the head's base + row * stride
           const auto row = Words::Load(from + i);
           const auto address = start + Words::MultiplyLow(row, rows.stride) * sizeof(T);
           Words::Store(to + i, row == ~Address{} ? AddressOf(rows.spare) : address);

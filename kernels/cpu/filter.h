@@ -1,4 +1,4 @@
-// A convolution's kernel, and its three products with a tile of pixels.
+// A convolution's filter, and the three matrix products between it and a tile of im2col columns.
 #pragma once
 
 #include "kernels/cpu/kernels.h"
@@ -9,8 +9,9 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
 // Tiles are columns[pixel][tap][channel] and features[pixel][feature], with the strides below.
 //
-// A feature group reads a run of channels at each tap, so the kernel is a grid of matrices, one
-// for each run and group. A single group's runs join up into one.
+// At each tap, a feature group reads one run of consecutive channels. The filter is therefore a
+// grid of matrices, one per (run, group). With a single group the runs are adjacent, and are merged
+// into one.
 template <typename A>
 class Filter {
   using Product = Matmul<A>;
@@ -30,8 +31,8 @@ class Filter {
         block_rows_(Product::kRows *
                     Min(Max(runs_ * groups_ * run_ / threads / Product::kRows, 1), 8)) {}
 
-  // An odd number of cache lines, so that a tile's rows spread over all sets; and a vector of
-  // slack.
+  // A tile's row stride. It leaves one vector of slack after each row, and is an odd number of
+  // cache lines so that the rows map to all of the cache's sets.
   static int64_t Stride(int64_t width) {
     constexpr int64_t kLine = kCacheLine / sizeof(A);
     return (CeilDiv(width + Simd<A>::kLanes, kLine) | 1) * kLine;
@@ -40,7 +41,8 @@ class Filter {
   int64_t feature_stride() const { return Stride(features_); }
   int64_t size() const { return runs_ * run_ * features_; }
 
-  // Packs one of the call's kernels for Apply, or if `transposed` for ApplyTransposed.
+  // Packs the call's filter number `index` into panels, for Apply or, if `transposed`, for
+  // ApplyTransposed.
   void Load(const Threads& threads, int64_t index, bool transposed) {
     if (is_depthwise_) {
       return VisitFloats(kernel_, [&](const auto* from) {
@@ -54,7 +56,7 @@ class Filter {
     panel_size_ = depth * panel_width_;
     panels_ = CeilDiv(width, Product::kPanel);
     A* const packed = ReservePacked(runs_ * groups_ * panels_ * panel_size_);
-    constexpr int64_t kSteps = 128;  // Of a panel's depth, in one task.
+    constexpr int64_t kSteps = 128;  // How much of a panel's depth one task packs.
     const int64_t parts = CeilDiv(depth, kSteps);
     threads.For(8.0 * size()).ForEach(runs_ * groups_ * panels_ * parts, [&](int64_t task, int) {
       const int64_t panel = task / parts, begin = task % parts * kSteps;
@@ -77,8 +79,10 @@ class Filter {
     });
   }
 
-  // features = columns * kernel. Here and below, a row is written from left to right, so what a
-  // vector spills is overwritten, or lands in the row's slack.
+  // features[pixel, f] = sum over tap, c of columns[pixel, tap, c] * kernel[tap, c, f]
+  //
+  // Here and below, rows are written from left to right. Whatever a vector store writes past the
+  // end of a group is either overwritten by the next group or lands in the row's slack.
   void Apply(int64_t pixels, const A* columns, A* features) const {
     if (is_depthwise_) {
       return ForEachPixel(pixels, columns, features, [&](const A* from, A* to) {
@@ -97,7 +101,7 @@ class Filter {
     }
   }
 
-  // columns = features * transposed kernel
+  // columns[pixel, tap, c] = sum over f of features[pixel, f] * kernel[tap, c, f]
   void ApplyTransposed(int64_t pixels, const A* features, A* columns) const {
     if (is_depthwise_) {
       return ForEachPixel(pixels, columns, features, [&](A* to, const A* from) {
@@ -118,12 +122,13 @@ class Filter {
     }
   }
 
-  // The kernel's gradient comes in blocks that threads can own.
+  // The filter's gradient is divided into disjoint blocks, so that threads can take one each.
   int64_t gradient_blocks() const {
     return is_depthwise_ ? taps_ : runs_ * groups_ * CeilDiv(run_, block_rows_);
   }
 
-  // A block of gradient += transposed columns * features
+  // gradient[tap, c, f] += sum over pixel of columns[pixel, tap, c] * features[pixel, f], for one
+  // block of the gradient.
   void AddGradient(int64_t block, int64_t pixels, const A* columns, const A* features,
                    A* gradient) const {
     if (is_depthwise_) {
@@ -152,14 +157,15 @@ class Filter {
             panel_width_};
   }
 
-  // Calls f(the pixel's columns, its features).
+  // Calls f(columns, features) with the two rows of each pixel.
   template <typename Column, typename Feature, typename F>
   void ForEachPixel(int64_t pixels, Column* columns, Feature* features, F f) const {
     const int64_t column_step = column_stride(), feature_step = feature_stride();
     for (int64_t i = 0; i < pixels; ++i) f(columns + i * column_step, features + i * feature_step);
   }
 
-  // A depthwise kernel's matrices are 1 x 1, so its vectors run across the groups instead.
+  // The sum over i of a[i * a_stride] * b[i * b_stride], lane by lane. A depthwise filter's
+  // matrices are 1 x 1, so it is vectorised across the groups instead of using Matmul.
   static JD_INLINE auto SumOfProducts(int64_t count, const A* a, int64_t a_stride, const A* b,
                                       int64_t b_stride) {
     typename S::Real sum = {};
@@ -167,7 +173,7 @@ class Filter {
     return sum;
   }
 
-  // The last row is read in whole vectors too.
+  // Allocates one extra vector of zeros, because the last row is also read in whole vectors.
   A* ReservePacked(int64_t size) {
     std::fill_n(packed_.Reserve(size + S::kLanes) + size, S::kLanes, A{});
     return packed_.data();
@@ -176,8 +182,9 @@ class Filter {
   const Array kernel_;
   const int64_t taps_, channels_, groups_, features_, group_features_, runs_, run_;
   const bool is_depthwise_;
-  const int64_t
-      block_rows_;  // Of the gradient: whole blocks of a Matmul, and enough for the threads.
+  // The rows in a block of the gradient: a multiple of Matmul's kRows, and few enough that every
+  // thread gets a block.
+  const int64_t block_rows_;
   int64_t panel_width_ = 0, panel_size_ = 0, panels_ = 0;
   Buffer<A> packed_;
 };

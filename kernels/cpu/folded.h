@@ -1,8 +1,8 @@
 // Folds a problem's heads into its queries and rows, which leaves one head.
 //
-// Data [S, H, D] is also [S * H, D], and the samples of Q queries in H heads are also those of
-// Q * H queries. A tile then reads and writes its operands in one piece. That beats taking a head
-// at a time where rows are shorter than a cache line, or too rarely read to be worth packing.
+// Data [S, H, D] can be viewed as [S * H, D], and the samples of Q queries in H heads as those of Q
+// * H queries. A tile's operands are then contiguous in memory. This is faster than going one head
+// at a time if rows are shorter than a cache line, or are read too rarely to be worth packing.
 #pragma once
 
 #include <memory>
@@ -12,9 +12,9 @@
 
 namespace jaxdeform::cpu {
 
-// Query q and row s of head h are q * folds + h and s * folds + h.
+// Query q and row s of head h become query q * folds + h and row s * folds + h.
 struct Folded : Sampling {
-  // Leaves the problem as it is unless `wanted`, and where its layout does not allow it.
+  // Folds only if `wanted`, the layout allows it, and the folded indices fit in int32.
   Folded(const Sampling& problem, bool wanted);
 
   int64_t folds = 1;

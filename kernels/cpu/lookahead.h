@@ -1,7 +1,8 @@
-// Fetches the next tile's operands and results, while the inner loops work on this one's.
+// Prefetches the next tile's operands and results while the inner loops work on the current tile.
 //
-// One head's pieces of them lie too far apart for the hardware to see a stream. Asked for all at
-// once, they would take every miss buffer and stall the thread, so they go a query at a time.
+// One head's slices of those arrays are too far apart for the hardware prefetcher to detect a
+// stream. Prefetching them all at once would fill every miss buffer and stall the thread, so they
+// are prefetched one query at a time.
 #pragma once
 
 #include "kernels/cpu/simd.h"
@@ -10,8 +11,8 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
 class Lookahead {
  public:
-  // Query i of the next tile needs `count` elements from `first + i * stride` on. They may lie past
-  // the array's end, since fetching never faults.
+  // Query i of the next tile needs `count` elements starting at `first + i * stride`. They may lie
+  // past the array's end, since a prefetch never faults.
   void Add(Array array, int64_t first, int64_t stride, int64_t count) {
     if (!array) return;
     const int64_t width = ByteWidth(array.dtype);

@@ -1,4 +1,4 @@
-// A small matrix product, for operands that are already in cache.
+// A register-blocked matrix product, for small operands that are already in cache.
 #pragma once
 
 #include "kernels/cpu/simd.h"
@@ -13,7 +13,8 @@ class Matmul {
   static constexpr int kWidth = kRegisters / 8;
 
  public:
-  // A kRows x kPanel block of sums takes three quarters of the registers.
+  // A kRows x kPanel block of accumulators takes 6 * kRegisters / 8 vector registers, or three
+  // quarters of them. The rest hold one row of the right operand and a broadcast of the left.
   static constexpr int kRows = 6, kPanel = kWidth * kLanes;
 
   // Element (i, k) is at data[i * row_stride + k * depth_stride].
@@ -22,7 +23,7 @@ class Matmul {
     int64_t row_stride, depth_stride;
   };
   // Element (k, j) is at data[j / kPanel * panel_stride + k * depth_stride + j % kPanel].
-  // Rows are read in whole vectors, so up to a vector past their end.
+  // Rows are read in whole vectors, so a read may extend up to one vector past a row's end.
   struct Right {
     const A* data;
     int64_t panel_stride, depth_stride;
@@ -33,14 +34,15 @@ class Matmul {
     bool accumulate;
     bool may_spill = false;  // Whether up to a vector past each row's end may be overwritten.
   };
-  // The sum of `count` products, whose operands lie this far apart.
+  // Asks for the sum of `count` products. Successive terms' operands are these strides apart.
   struct Terms {
     int64_t count, left_stride, right_stride;
   };
 
   static void Run(int64_t rows, int64_t columns, int64_t depth, Left left, Right right, Result out,
                   Terms terms = {1, 0, 0}) {
-    // A panel of this depth fills half of a 32 KiB cache, where it stays while the rows go by.
+    // Split the depth so that a panel takes at most 16 KiB, half of a 32 KiB L1 cache. It then
+    // stays in L1 while all of the left operand's rows are multiplied by it.
     constexpr int64_t kDepth = (16 << 10) / (kPanel * sizeof(A));
     const int64_t step = depth <= kDepth ? depth : CeilDiv(depth, CeilDiv(depth, kDepth));
     for (int64_t k = 0; k < depth; k += step) {
@@ -62,7 +64,7 @@ class Matmul {
     }
   }
 
-  // Stores, or adds, the first `count` lanes of `sum`.
+  // Stores the first `count` lanes of `sum` at `to`, or adds them if `accumulate`.
   static JD_INLINE void Deliver(Real sum, A* to, int64_t count, bool accumulate) {
     if (count >= kLanes) return S::Store(to, accumulate ? S::Load(to) + sum : sum);
     A lanes[kLanes];
@@ -74,12 +76,14 @@ class Matmul {
   template <int kVectors>
   static void Block(int64_t rows, int64_t columns, int64_t depth, const Left& left, const A* right,
                     int64_t right_stride, const Result& out, const Terms& terms) {
-    const A* row[kRows];  // A short block repeats its last row, and drops the sums.
+    // A block with fewer than kRows rows recomputes its last row, and discards the extra sums.
+    const A* row[kRows];
     JD_UNROLL for (int i = 0; i < kRows; ++i) {
       row[i] = left.data + Min(i, rows - 1) * left.row_stride;
     }
     Real sum[kRows][kVectors] = {};
     const int64_t step = left.depth_stride;
+    // sum[i, j] = sum over term, k of left[term][i, k] * right[term][k, j]
     for (int64_t term = 0; term < terms.count; ++term) {
       const A* line = right + term * terms.right_stride;
       const int64_t first = term * terms.left_stride;

@@ -22,7 +22,7 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
   const auto address = reinterpret_cast<intptr_t>(data);
   const int64_t begin = RoundUp(address, kHugePage);
   const int64_t end = (address + bytes) / kHugePage * kHugePage;
-  // Only advice: a refusal costs time and nothing else.
+  // Ignore the result: if the kernel refuses the advice, the only cost is speed.
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

@@ -1,4 +1,4 @@
-// Scratch memory, and cheap first touches of XLA's fresh buffers.
+// Workspace allocation, and ways to make the page faults on XLA's fresh buffers cheaper.
 #pragma once
 
 #include <cstdint>
@@ -11,29 +11,30 @@ namespace jaxdeform::cpu {
 
 constexpr int64_t kCacheLine = 64;
 
-// An integer, so that vectors can hold it.
+// A pointer stored as an integer, so that SIMD vectors can hold it.
 using Address = uint64_t;
 inline Address AddressOf(const void* data) { return reinterpret_cast<uintptr_t>(data); }
 
-// Asks for 2 MiB pages behind a large buffer that is about to be written. Faulting it in 4 KiB at
-// a time takes several times as long as any of the kernels.
+// Asks for 2 MiB pages for a large buffer that is about to be written. Faulting it in 4 KiB at a
+// time takes several times as long as any of the kernels.
 void AdviseHugePages(void* data, int64_t bytes);
 
-// Maps a result whose pages several threads are about to write at once. Left to them, each would
-// clear the same page, and all but one throw theirs away. Overwrites the contents.
+// Pre-faults a buffer that several threads are about to write, with one thread per huge page.
+// Otherwise the threads would fault on the same page together, the OS would zero a page for each,
+// and all but one would be discarded. This overwrites the buffer's contents.
 void MapPages(const Threads& threads, void* data, int64_t bytes);
 
-// Uninitialised and aligned to a cache line. Throws std::bad_alloc.
+// Returns uninitialised memory, aligned to a cache line. Throws std::bad_alloc.
 void* Allocate(int64_t count, int64_t element_bytes);
 void Free(void* data, int64_t bytes);
 
-// The most bytes that were allocated at once, in the whole process, since this was last called.
+// Returns the peak number of bytes allocated in the whole process since the previous call.
 int64_t TakePeakBytes();
 
 template <typename T>
 class Buffer {
  public:
-  // Room for `count` elements. Growing discards the contents.
+  // Makes room for `count` elements. Growing discards the contents.
   T* Reserve(int64_t count) {
     if (!data_ || count > data_.get_deleter().count) {
       data_.reset();
@@ -58,7 +59,7 @@ class Buffer {
   std::unique_ptr<T, Deleter> data_;
 };
 
-// A T for each worker, which that worker builds when it first needs it.
+// One T per worker thread, constructed by that worker on first use.
 template <typename T>
 class PerWorker {
  public:

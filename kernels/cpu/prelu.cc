@@ -1,4 +1,7 @@
-// PReLU, in either pass, in one sweep over memory.
+// PReLU's forward and backward passes, each in a single sweep over memory:
+//   y = x > 0 ? x : slope * x
+//   x_grad = x > 0 ? cotangent : slope * cotangent
+//   slope_grad = the sum of x * cotangent over the elements where x is not positive
 #include <algorithm>
 #include <numeric>
 
@@ -8,8 +11,9 @@
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
 
-// A thread takes a huge page of the result or more, so that the page is still in its cache from
-// being cleared when it is written. Small arrays go in smaller tasks, as a thread may wake late.
+// A task covers at least one huge page of the result (2^20 elements are 2 MiB in 16 bits). The page
+// is then still in that thread's cache from being zeroed when the thread writes it. Small arrays
+// use smaller tasks, four per thread, so that a thread that wakes late delays little.
 constexpr int64_t kElementsPerTask = 1 << 20;
 
 template <typename T, bool kBackward>
@@ -30,7 +34,7 @@ class Sweep {
         rows_per_part_(CeilDiv(problem.outer, problem.outer_parts)),
         width_(problem.channels * CopiesOf(problem.channels)) {}
 
-  // With the channels last: one part of the rows of one example.
+  // The channels-last case: processes one part of the rows of one example.
   void Columns(int64_t part) {
     const int64_t channels = problem_.channels, width = width_;
     const A* slopes = slopes_ + part / problem_.outer_parts * channels;
@@ -63,7 +67,8 @@ class Sweep {
     }
   }
 
-  // Otherwise: the elements behind one of the slope sums, which share a slope.
+  // Any other layout: processes the elements that contribute to partial sum number `sum` of the
+  // slope's gradient. They all have the same slope.
   void Runs(int64_t sum) const {
     const int64_t length = problem_.InnerPartLength(), channels = problem_.channels;
     const int64_t begin = sum % problem_.inner_parts * length;
@@ -87,7 +92,8 @@ class Sweep {
   }
 
  private:
-  // Short rows are taken several at a time, as many as make whole vectors.
+  // How many rows to process together. Short rows are grouped until they make up at least kLongRow
+  // elements and a whole number of vectors.
   static int64_t CopiesOf(int64_t channels) {
     constexpr int64_t kLongRow = 64;
     if (channels >= kLongRow) return 1;
@@ -100,8 +106,9 @@ class Sweep {
     return {first + begin, first + Min(begin + rows_per_part_, problem_.outer)};
   }
 
-  // Sweeps `count` elements from `i` on, if they fill a vector. Calls slope(offset), and then
-  // add(offset, gradient). The last vector overlaps the one before, and adds only its own lanes.
+  // Processes `count` elements starting at `i`, unless they are fewer than one vector. For each
+  // vector it calls slope(offset), and then add(offset, gradient). The last vector may overlap the
+  // previous one, so its gradient is masked to the lanes that are new.
   template <typename Slope, typename Add>
   JD_INLINE void ForEachVector(int64_t i, int64_t count, Slope slope, Add add) const {
     if (count < kLanes) return;
@@ -113,7 +120,8 @@ class Sweep {
     add(last, S::LaneNumbers() >= A(n - last) ? gradient : Real{});
   }
 
-  // These two write the result at `i`, and return what it adds to the slope's gradient.
+  // Vector and Scalar write the result at `i`, and return its contribution to the slope's gradient.
+  // `through` is what the slope scales: x going forward, and the cotangent going backward.
   JD_INLINE Real Vector(int64_t i, Real slope) const {
     const Real x = S::Load(x_ + i), through = kBackward ? S::Load(through_ + i) : x;
     if (!kBackward || result_) S::Store(result_ + i, Rectify(x, slope, through));
@@ -144,9 +152,9 @@ void Run(const Threads& pool, const Prelu& problem) {
   const int64_t tasks = Min(units, Max(problem.x.size / kElementsPerTask, 4 * threads.count()));
   threads.ForEach(tasks, [&](int64_t task, int) {
     Sweep<T, kBackward> sweep(problem);
-    const int64_t share = units / tasks, longer = units % tasks;
-    const int64_t first = task * share + Min(task, longer);
-    for (int64_t unit = first; unit < first + share + (task < longer); ++unit) {
+    const int64_t per_task = units / tasks, longer = units % tasks;
+    const int64_t first = task * per_task + Min(task, longer);
+    for (int64_t unit = first; unit < first + per_task + (task < longer); ++unit) {
       by_columns ? sweep.Columns(unit) : sweep.Runs(unit);
     }
   });

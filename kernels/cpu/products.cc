@@ -1,4 +1,5 @@
-// Each loop takes a block of channels that fits in registers through all of a tile's entries.
+// The inner loops are register-blocked: each takes as many channels as fit in registers, and runs
+// through all of a tile's entries before it moves to the next block of channels.
 #include "kernels/cpu/products.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
@@ -7,12 +8,13 @@ namespace {
 template <int kValue>
 constexpr std::integral_constant<int, kValue> kConstant;
 
-// The loops for all samplers whose corners come in steps of kStep. kHasSteps is false where there
-// is only one, which frees the registers that the hottest loops need.
+// The loops for samplers whose corners are processed kStep at a time. kHasSteps is false if a
+// single step covers all corners, which frees registers that the hottest loops need.
 template <typename A, int kStep, bool kHasSteps, VectorPer kVectorPer>
 class Loops {
   static constexpr int kSiblings = SiblingsOf(kVectorPer), kTerms = kStep * kSiblings;
   static constexpr bool kColumns = kVectorPer == VectorPer::kSample;
+  // The widest block, in vectors, whose accumulators for all siblings take half of the registers.
   static constexpr int kWidest = kRegisters / 2 / kSiblings;
 
  public:
@@ -24,7 +26,8 @@ class Loops {
 
   static void DotAndScatter(const Operands<A>& tile, const Address* rows, A* dots,
                             const Address* targets) {
-    // One is bound by its shuffles and the other by its stores, so together they overlap.
+    // The dot is bound by its shuffles and the scatter by its stores, so fusing them lets the two
+    // overlap.
     if constexpr (kStep == 4) {
       if (rows && targets) {
         return ForEachBlock<kWidest>(tile, [&](int64_t channel, auto simd, auto width) {
@@ -46,8 +49,9 @@ class Loops {
   }
 
  private:
-  // Calls f(first channel, Simd, vectors) over blocks of at most kLimit vectors that cover the
-  // channels. float64 is for checking gradients, and makes do with two sizes of block.
+  // Covers the channels with blocks of at most kLimit vectors, and calls f(first channel, Simd
+  // type, vector count) for each. float64 is mostly used to check gradients, so it gets only two
+  // block sizes.
   template <int kLimit, typename F>
   static JD_INLINE void ForEachBlock(const Operands<A>& tile, F f) {
     const int64_t bytes = tile.end_channel * sizeof(A);
@@ -72,16 +76,18 @@ class Loops {
     take(kConstant<1>);
   }
 
-  // The operands in one block of channels. An entry goes by the place `i` in the planes of the
-  // first corner of its step.
+  // The operands, restricted to one block of channels. An entry is identified by `i`, the index
+  // into the planes of the first corner of its step.
   struct Block {
     Operands<A> tile;
     int64_t channel;
 
-    // Only indices come with several heads, and a constant stride frees a register.
+    // The distance between a head's samples. Only the ops that take integer indices (kStep == 1)
+    // interleave several heads, and a constant stride frees a register in the others.
     JD_INLINE int64_t stride() const { return kStep == 1 ? tile.entries.heads : 1; }
 
-    // Calls f(first sample, end, vector) for each run of samples that share their vectors.
+    // Calls f(begin, end, vector) for each run of samples that use the same vector: all of a
+    // query's samples, or a single sample for im2col columns.
     template <typename F>
     JD_INLINE void ForEachRun(F f) const {
       const int64_t length = tile.entries.samples * stride();
@@ -97,7 +103,7 @@ class Loops {
       }
     }
 
-    // Calls f(how far into the planes the step's corners start).
+    // Calls f(offset) for each step, with the offset of its first corner's plane.
     template <typename F>
     JD_INLINE void ForEachStep(F f) const {
       int corner = 0;
@@ -113,8 +119,8 @@ class Loops {
       return tile.entries.coefficient[term * tile.entries.plane + i];
     }
 
-    // The rows of all heads together overflow the nearer caches, so each head fetches the next's.
-    // Unlike Prefetch's loop, this one has a fixed length, and unrolls.
+    // The rows of all heads together do not fit in the inner caches, so each head prefetches the
+    // next head's rows. Unlike the loop in Prefetch, this one has a constant length and unrolls.
     JD_INLINE void FetchNextHead(const Address* rows, int64_t i, int width) const {
       if constexpr (kSiblings > 1) {
         JD_UNROLL for (int offset = 0; offset < width * kVectorBytes; offset += kCacheLine) {
@@ -124,10 +130,11 @@ class Loops {
     }
   };
 
+  // vector[c] = sum over samples and corners of coefficient * row[c]
   template <typename S, int kWidth>
   [[gnu::noinline, gnu::flatten]] static void GatherBlock(const Block block, const Address* rows) {
-    // Eight sums in flight hide a multiply-add's latency. Short rows split theirs by corner, or by
-    // sample if that has only one.
+    // Eight independent accumulators hide the latency of an FMA. A block of fewer vectors gets more
+    // of them by keeping separate sums per corner, or per sample if samples have one corner.
     constexpr int kSums = kSiblings > 1 ? kSiblings : kColumns ? 1 : Min(4, 8 / kWidth);
     constexpr int kSamples = kTerms == 1 ? kSums : 1;
     block.ForEachRun([&](int64_t begin, int64_t end, A* vector) {
@@ -178,7 +185,10 @@ class Loops {
     });
   }
 
-  // Lanes are added up four dots at a time: a sample's terms, or four samples of one term.
+  // dots[entry] += sum over c of vector[c] * row[c]
+  //
+  // The horizontal sums are done for four dots at once: the four terms of one sample, or four
+  // samples that have one term each.
   template <typename S, typename Real, int kWidth>
   static JD_INLINE void Dot(const Block& block, const Address* rows, int64_t i, int64_t end,
                             const Real (&vector)[kSiblings][kWidth], typename S::Index in_row,
@@ -192,7 +202,7 @@ class Loops {
       JD_UNROLL for (int v = 1; v < kWidth; ++v) {
         sum[k] += vector[k % kSiblings][v] * S::Load(row + v * S::kLanes);
       }
-      // A narrow row is read in place, with the start of the next after it.
+      // A narrow row is read in place, so mask off the lanes that belong to the next row.
       if constexpr (kWidth == 1 && S::kLanes == 4 && IsNarrow<A>(1)) {
         sum[k] = BitCast<Real>(BitCast<typename S::Index>(sum[k]) & in_row);
       }
@@ -203,6 +213,7 @@ class Loops {
     JD_UNROLL for (int k = 0; k < 4; ++k) dots[i + k * block.stride()] += totals[k];
   }
 
+  // row[c] += sum over siblings of coefficient * vector[c]
   template <typename S, typename Real, int kWidth>
   static JD_INLINE void Scatter(const Block& block, const Address* targets, int64_t i,
                                 const Real (&vector)[kSiblings][kWidth]) {

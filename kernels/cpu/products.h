@@ -1,6 +1,11 @@
-// The inner loops: gather, dot and scatter over a tile of entries.
+// The CPU's three inner loops, each over a tile of entries:
+//   gather:   vector[c] = sum over entries of coefficient * row[c]
+//   dot:      dots[entry] += sum over c of vector[c] * row[c]
+//   scatter:  row[c] += coefficient * vector[c]
 //
-// They see nothing but whole vectors of the wide type; staging.h sees to that.
+// `row` is a row of the data, or of its gradient in the scatter. `vector` is a query's result in
+// the gather, and its cotangent otherwise. The loops handle only whole SIMD vectors of the
+// accumulation type A. staging.h converts and pads everything else.
 #pragma once
 
 #include "kernels/cpu/entries.h"
@@ -15,7 +20,8 @@ constexpr bool IsNarrow(int64_t channels) {
   return std::is_same_v<A, float> && channels <= 4;
 }
 
-// A row takes whole vectors, or the shortest one of at least 16 bytes that holds it.
+// A row is padded to a whole number of SIMD vectors. A row shorter than one is padded to the
+// smallest power of two that holds it, and to at least 16 bytes.
 template <typename A>
 constexpr int64_t PaddedWidth(int64_t channels) {
   for (int64_t lanes = 16 / sizeof(A); lanes < Simd<A>::kLanes; lanes *= 2) {
@@ -24,21 +30,21 @@ constexpr int64_t PaddedWidth(int64_t channels) {
   return RoundUp(channels, Simd<A>::kLanes);
 }
 
-// The vectors of a tile's queries: where each query's start, and how far apart they are.
+// The vectors of a tile's queries: a pointer to each query's first, and the stride to its next.
 template <typename A>
 struct Vectors {
   A* const* of_query;
   int64_t stride;
 };
 
-// One head of a tile: what all of the loops read.
+// The arguments that all three loops take, for one head of a tile.
 template <typename A>
 struct Operands {
   Entries<A> entries;
-  int64_t head;  // Among the entries' heads.
+  int64_t head;  // The index among the heads that `entries` holds.
   Vectors<A> vectors;
   const Lookahead& lookahead;
-  int64_t end_channel, first_channel = 0;  // Threads can share a row between them.
+  int64_t end_channel, first_channel = 0;  // Several threads may split a row's channels.
 };
 
 template <typename A>
@@ -47,8 +53,9 @@ struct Products {
 
   void (*gather)(const Operands<A>&, const Address* rows);
 
-  // Adds the dots with `rows` to `dots`, laid out as in Planes, with room for three more samples
-  // than the tile has. Scatters to `targets`. Either `rows` or `targets` may be null.
+  // Adds the dot products with `rows` to `dots`, and scatters to `targets`. Either `rows` or
+  // `targets` may be null. `dots` is laid out as in Planes, and must have room for three more
+  // samples than the tile has.
   void (*dot_and_scatter)(const Operands<A>&, const Address* rows, A* dots, const Address* targets);
 };
 

@@ -1,4 +1,4 @@
-// Moves rows between arrays of any type and width, and buffers of whole vectors of the wide type.
+// Copies rows between arrays of any dtype and width, and padded buffers of the accumulation type A.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ bool IsUsableInPlace(Array array, int64_t channels) {
   return array.dtype == kDTypeOf<A> && channels == PaddedWidth<A>(channels);
 }
 
-// Whether the inner loops can read the data's rows where they are.
+// Whether the inner loops can read the data's rows in place, without a copy.
 template <typename A>
 bool IsReadInPlace(Array data, int64_t channels) {
   return IsUsableInPlace<A>(data, channels) ||
@@ -34,15 +34,15 @@ JD_INLINE void ReadRow(const T* from, A* to, int64_t channels) {
   Copy<A>(from, to, channels);
 }
 
-// How many of `count` rows can each be moved as four elements: a narrow row then takes in the start
-// of the next ones, which the last three may lack.
+// How many of `count` rows can each be copied as one vector of four floats. For a narrow row, that
+// vector extends into the following rows, so the last three rows could overrun the array.
 template <typename A>
 int64_t RowsMovedAsFour(int64_t count, int64_t channels) {
   return IsNarrow<A>(channels) ? Max(count - 3, 0) : 0;
 }
 
-// Reads `count` rows of an array, from element `first` on. Rows that follow one another with no gap
-// on both sides are not padded.
+// Copies `count` rows of an array, starting at element `first`, and pads each with zeros. If the
+// rows are contiguous in both the source and the destination, they are copied without padding.
 template <typename A>
 [[gnu::noinline]] void ReadRows(Array array, int64_t first, int64_t stride, int64_t count,
                                 int64_t channels, A* to, int64_t to_stride) {
@@ -70,7 +70,7 @@ template <typename A>
   VisitFloats(array, [=](auto* to) {
     to += first;
     if (stride == channels && from_stride == channels) return Copy<A>(from, to, count * channels);
-    // What spills over a row is overwritten by the next.
+    // A four-float store runs past a narrow row's end, but the next row's store overwrites that.
     const int64_t quick = stride == channels ? RowsMovedAsFour<A>(count, channels) : 0;
     for (int64_t i = 0; i < quick; ++i) {
       Four::Store(to + i * stride, Four::Load(from + i * from_stride));

@@ -1,5 +1,6 @@
-// Brings rows and vectors of any type and width to the inner loops as whole vectors of the wide
-// type: in place where they already are that, and through a buffer where not.
+// Stages rows and vectors of any dtype and width for the inner loops, which need whole SIMD vectors
+// of the accumulation type A. Data in that form is used in place, and the rest is copied to
+// buffers.
 #pragma once
 
 #include <algorithm>
@@ -12,17 +13,18 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-// A copy of some slices of the data, a slice being one head of one example, with each one's rows
-// side by side. In the data they lie H * D apart, and so compete for a few of the cache's sets.
+// A packed copy of some slices of the data, where a slice is one head of one example. Each slice's
+// rows are contiguous in the copy. In the data they are H * D elements apart, so they map to only a
+// few cache sets and evict each other.
 template <typename A>
 class Pack {
  public:
-  // `data` is the problem's own, or its tangent.
+  // `data` is either the problem's data or its tangent.
   Pack(const Sampling& problem, Array data) : problem_(problem), width_(WidthFor(problem)) {
     problem_.data = data;
   }
 
-  // Narrow rows need no padding, and with one head they are quicker to copy without.
+  // Narrow rows need no padding, and with a single head they are faster to copy without it.
   static int64_t WidthFor(const Sampling& problem) {
     const bool is_dense = IsNarrow<A>(problem.channels) && problem.heads == 1;
     return is_dense ? problem.channels : PaddedWidth<A>(problem.channels);
@@ -69,11 +71,12 @@ RowFormat FormatOf(const Sampling& problem) {
           problem.heads == 1 && IsUsableInPlace<A>(problem.data, problem.channels)};
 }
 
-// The data's rows in a run of heads of one example.
+// Provides the data's rows for consecutive heads of one example: packed, in place or converted.
 template <typename A>
 class RowStage {
  public:
-  // `data` is the problem's own, or its tangent. `shared` is all of it, if it has been filled.
+  // `data` is either the problem's data or its tangent. `shared` is a packed copy of all of it, and
+  // is used if it has been filled.
   RowStage(const Sampling& problem, Array data, const Pack<A>& shared, bool may_pack)
       : problem_(problem),
         width_(PaddedWidth<A>(problem.channels)),
@@ -81,7 +84,7 @@ class RowStage {
         is_narrow_(IsNarrow<A>(problem.channels) && problem.data.dtype == DType::kFloat32),
         in_place_(IsReadInPlace<A>(problem.data, problem.channels)),
         may_pack_(may_pack),
-        own_(problem, data),
+        task_pack_(problem, data),
         pack_(shared.is_filled() ? &shared : nullptr) {
     problem_.data = data;
     zeros_.Zeros(width_);
@@ -92,18 +95,19 @@ class RowStage {
     first_ = batch * problem_.rows * stride_;
     first_slice_ = batch * problem_.heads;
     if (!may_pack_) return;
-    pack_ = FormatOf<A>(problem_).IsWorthPacking(reads, problem_.rows) ? &own_ : nullptr;
-    if (pack_) own_.Fill(Threads(1, nullptr), first_slice_ + first_head, heads);
+    pack_ = FormatOf<A>(problem_).IsWorthPacking(reads, problem_.rows) ? &task_pack_ : nullptr;
+    if (pack_) task_pack_.Fill(Threads(1, nullptr), first_slice_ + first_head, heads);
   }
 
-  // Where a tile's entries, in the heads from `head` on, can read their rows.
+  // Returns the addresses from which a tile's entries, in the heads from `head` on, read their
+  // rows.
   const Address* Find(int64_t head, const Entries<A>& entries) {
     if (pack_) return addresses_.Find(entries, pack_->From(first_slice_ + head, zeros_.data()));
     Address* addresses = nullptr;
     VisitFloats(problem_.data, [&](auto* data) {
       using T = std::remove_pointer_t<decltype(data)>;
       const int64_t channels = problem_.channels;
-      // A's zeros are enough zeros of any narrower type.
+      // A row of zeros in A is also a row of zeros in any narrower type.
       addresses = addresses_.Find(
           entries, Rows<T>{data + first_ + head * channels, stride_, channels, zeros_.data()});
       if (!in_place_) Widen<T>(entries, addresses);
@@ -114,13 +118,15 @@ class RowStage {
   }
 
  private:
-  // Whether rows are read too rarely, and are too many, to be found in cache.
+  // Whether rows will probably miss the cache: there are fewer reads than rows, and the data is
+  // large.
   bool IsSparse(const Entries<A>& entries) const {
     const int64_t reads = problem_.queries * problem_.samples * entries.corners;
     return reads < problem_.rows && problem_.data.bytes() > (8 << 20);
   }
 
-  // The second-level cache can wait for more lines at once than the inner loops' loads can.
+  // Prefetches the rows into L2, which can have more misses outstanding than the inner loops' loads
+  // can.
   void FetchRows(const Entries<A>& entries, const Address* addresses) const {
     const int64_t bytes = Min(problem_.channels * sizeof(A), 4 * kCacheLine);
     for (int64_t i = 0, size = entries.size(); i < size; ++i) {
@@ -136,7 +142,7 @@ class RowStage {
 
   bool MayReadLastRows(const Entries<A>& entries) const {
     using S = Simd<float>;
-    // The row, counted in this example, that holds the first of the data's last three floats.
+    // The row, relative to this example, that holds the third float from the end of the data.
     const int64_t first_of_last = (problem_.data.size - 3 - first_) / stride_;
     if (first_of_last >= problem_.rows) return false;
     S::Of<int32_t> highest = {};
@@ -149,7 +155,8 @@ class RowStage {
     return S::Any(highest >= int32_t(first_of_last));
   }
 
-  // Four floats from one of the data's last three would run past its end, so those are copied.
+  // A four-float load that starts in the data's last three floats would overrun the buffer. This
+  // points such entries at a padded copy instead.
   void RedirectLastRows(const Entries<A>& entries, Address* addresses) {
     using Words = Simd<double>;
     const int64_t count = Min(problem_.data.size, 3), size = entries.size();
@@ -165,7 +172,7 @@ class RowStage {
     }
   }
 
-  // Copies each entry's row, and points the entry at the copy.
+  // Converts each entry's row to A in a buffer, and points the entry at the copy.
   template <typename T>
   void Widen(const Entries<A>& entries, Address* addresses) {
     const int64_t size = entries.size(), channels = problem_.channels, width = width_;
@@ -184,13 +191,13 @@ class RowStage {
   const bool is_narrow_, in_place_, may_pack_;
   A last_rows_[6] = {};
   int64_t first_ = 0, first_slice_ = 0;
-  Pack<A> own_;
+  Pack<A> task_pack_;
   const Pack<A>* pack_;
   Buffer<A> buffer_, zeros_;
   Addresses<A> addresses_;
 };
 
-// The vectors of a tile's queries in one head.
+// Stages one head's vectors (results or cotangents) for the queries of a tile.
 template <typename A>
 class VectorStage {
  public:
@@ -198,7 +205,7 @@ class VectorStage {
   struct Place {
     Array array;
     int64_t first, query_stride, stride;
-    // A convolution's heads lie inside its taps, so folded ones are not evenly spaced.
+    // Columns are laid out as [tap][head], so a convolution's folded queries have no single stride.
     Divisor folds = {};
     int64_t fold_stride = 0;
 
@@ -210,7 +217,7 @@ class VectorStage {
     }
   };
 
-  // `as_columns` if consecutive queries will be taken for the columns of the first.
+  // Set `as_columns` if the loops will treat consecutive queries as columns of the first query.
   VectorStage(int64_t queries, int64_t vectors_per_query, int64_t channels, bool as_columns = false)
       : as_columns_(as_columns),
         vectors_(vectors_per_query),
@@ -218,7 +225,7 @@ class VectorStage {
         width_(PaddedWidth<A>(channels)),
         of_query_(queries) {}
 
-  // Room for results, which `Write` then delivers.
+  // Returns where the inner loops should put their results. `Write` then copies them to `place`.
   Vectors<A> Reserve(const Place& place, const std::vector<int64_t>& queries) {
     const bool in_place = IsUsableInPlace<A>(place.array, channels_);
     const int64_t size = of_query_.size() * vectors_ * width_;

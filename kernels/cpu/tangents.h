@@ -1,7 +1,8 @@
-// The tangent pass as one more gather, so that it needs no inner loops of its own.
+// Expresses the tangent (JVP) pass as one more gather, so that it reuses the forward inner loops:
+//   d(coefficient * row) = coefficient * d(row) + d(coefficient) * row
 //
-// Each entry becomes two: its coefficient on the row's tangent, and its coefficient's tangent on
-// the row. The inner loops take them for a sample with twice the corners.
+// Each entry becomes these two terms, which the inner loops treat as a sample with twice as many
+// corners.
 #pragma once
 
 #include <algorithm>
@@ -35,7 +36,7 @@ class GatherTerms {
     if (!moves_coefficients_) return {entries, rows ? rows : tangent_rows};
     const int64_t size = entries.corners * entries.plane;
     if (!tangent_rows) {
-      entries.coefficient += siblings_ * size;  // Their tangents follow them.
+      entries.coefficient += siblings_ * size;  // The coefficients' tangents follow them.
       return {entries, rows};
     }
     Address* const both = both_.Reserve(2 * size);

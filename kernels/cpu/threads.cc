@@ -12,12 +12,15 @@
 namespace jaxdeform::cpu {
 namespace {
 
-// Waking a thread takes some 20 us, in which the caller does about this many multiply-adds.
+// Waking a thread takes about 20 us, in which the caller does about this many multiply-adds.
 constexpr double kWorkPerThread = 2e5;
 
-// The caller may itself be one of the pool's threads, and so may all the others, each inside a
-// loop of its own. So it takes tasks too, and waits only for those that a running thread has
-// claimed. A helper that starts late finds none left, and touches nothing but this shared state.
+// The state that the threads of one parallel loop share.
+//
+// The caller may itself be a pool thread, and every other pool thread may be inside a similar loop,
+// so waiting for the pool could deadlock. Instead the caller takes tasks too, and waits only for
+// tasks that a running thread has claimed. A helper that starts late finds no tasks left, and
+// touches nothing but this struct.
 struct Loop {
   int64_t tasks;
   const Threads::Body* body;
@@ -44,13 +47,14 @@ struct Loop {
     if ((finished += done) == tasks) all_finished.notify_one();
   }
 
-  // Under the caller's treatment of subnormals, or the bits would depend on who took a task.
+  // Works in the caller's floating-point environment. If threads differed in whether they flush
+  // subnormals, the results would depend on which thread took a task.
   void Help(int worker) {
-    std::fenv_t own;
-    std::fegetenv(&own);
+    std::fenv_t saved;
+    std::fegetenv(&saved);
     std::fesetenv(&environment);
     Work(worker);
-    std::fesetenv(&own);
+    std::fesetenv(&saved);
   }
 };
 
@@ -95,7 +99,7 @@ void Threads::ForEach(int64_t tasks, const Body& body) const {
       schedule_([loop, worker] { loop->Help(worker); });
     }
   } catch (const std::bad_alloc&) {
-    // Helpers already started hold `body`, so the loop must finish, with fewer of them.
+    // Helpers that have started refer to `body`, so finish the loop with those.
   }
   loop->Work(0);
   std::unique_lock lock(loop->mutex);

@@ -1,4 +1,4 @@
-// Parallel loops on a borrowed thread pool.
+// Parallel loops on a thread pool that belongs to the caller, which is normally XLA.
 #pragma once
 
 #include <cstdint>
@@ -12,18 +12,18 @@ class Threads {
   using Schedule = std::function<void(std::function<void()>)>;
   using Body = std::function<void(int64_t task, int worker)>;
 
-  // `schedule` runs a function on one of the pool's threads, at some later time. A forced count
-  // stays what it is for any amount of work.
+  // `schedule` runs a function on one of the pool's threads, at some later time. If `is_forced`,
+  // For() keeps the thread count however little work there is.
   Threads(int count, Schedule schedule, bool is_forced = false);
 
-  // For measuring a pool larger than the machine. The caller runs every task itself, as each of the
-  // workers in turn, and each loop adds to `loops` the seconds that its tasks took.
+  // Simulates a pool larger than the machine, for benchmarks. The calling thread runs every task,
+  // acting as each worker in turn, and each loop appends its tasks' times in seconds to `loops`.
   using Loops = std::vector<std::vector<double>>;
   static Threads Modelled(int count, Loops& loops);
 
   int count() const { return count_; }
 
-  // The same pool, with no more threads than `work` multiply-adds can pay to wake.
+  // Returns the same pool, limited to as many threads as are worth waking for `work` multiply-adds.
   Threads For(double work) const;
 
   // Runs `body` for each task in [0, tasks). No two tasks run at once with the same `worker`,

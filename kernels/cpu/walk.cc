@@ -8,7 +8,7 @@ std::vector<Span> Walk(const Folded& problem, const AnyMap& map, int64_t batch, 
                        int64_t strip_width) {
   std::vector<Span> spans;
   int64_t step = 0;
-  // Goes through `lines` runs of `length` queries, which are `stride` apart.
+  // Appends `lines` runs of `length` queries, `stride` apart, as far as they fall within `steps`.
   const auto take = [&](int64_t first, int64_t length, int64_t lines, int64_t stride) {
     const int64_t end = Min(steps.end - step, lines * length);
     for (int64_t i = Max(steps.begin - step, 0); i < end;) {

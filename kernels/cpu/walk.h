@@ -1,8 +1,8 @@
-// The order in which a thread takes its queries.
+// The walk: the order in which a thread visits its queries.
 //
-// Where the queries are the pixels of an image, each reads near its own place. Taken line by line,
-// the rows that they need again on the next line leave the cache first, if the image is wide. So a
-// wide image goes in vertical strips.
+// If the queries are the pixels of an image, each one samples near its position, and the next line
+// of queries reads many of the same rows. In a wide image those rows would be evicted before they
+// are reused, so a wide image is traversed in vertical strips.
 #pragma once
 
 #include <vector>
@@ -16,12 +16,13 @@ struct Span {
   int64_t begin, end;
 };
 
-// Whether a rising list of queries has some, and no gaps.
+// Whether a sorted list of queries is non-empty and has no gaps.
 inline bool AreConsecutive(const std::vector<int64_t>& queries) {
   return !queries.empty() && queries.back() - queries.front() + 1 == int64_t(queries.size());
 }
 
-// The walk takes each query once, whatever the map is. These are its steps [begin, end).
+// Returns the queries at positions [steps.begin, steps.end) of the walk. For any map, the whole
+// walk visits each query exactly once.
 std::vector<Span> Walk(const Folded& problem, const AnyMap& map, int64_t batch, Span steps,
                        int64_t strip_width);
 
