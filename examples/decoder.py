@@ -27,7 +27,7 @@ class DecoderLayer(nnx.Module):
             features, num_heads=num_heads, num_levels=num_levels, num_points=num_points, rngs=rngs
         )
         self.mlp = FeedForward(features, hidden, rngs)
-        # PyTorch's epsilon; Flax's is 1e-6.
+        # 1e-5 is PyTorch's default epsilon. Flax's is 1e-6.
         self.self_attn_layer_norm = nnx.LayerNorm(features, epsilon=1e-5, rngs=rngs)
         self.encoder_attn_layer_norm = nnx.LayerNorm(features, epsilon=1e-5, rngs=rngs)
         self.final_layer_norm = nnx.LayerNorm(features, epsilon=1e-5, rngs=rngs)
@@ -41,7 +41,7 @@ class DecoderLayer(nnx.Module):
         shapes: Shapes,
         mask: jax.Array,
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        """The new queries, and where they looked. Under `jit` the latter is free if unused."""
+        """Returns the new queries and where they sampled. `jit` drops the latter if unused."""
         x = self.self_attn_layer_norm(x + self.self_attn(x + positions, x + positions, x))
         sampling = self.encoder_attn.sampling(x + positions, references, shapes)
         read = self.encoder_attn(x + positions, memory, references, shapes, memory_mask=mask)
@@ -50,7 +50,7 @@ class DecoderLayer(nnx.Module):
 
 
 class BoxHead(nnx.Module):
-    """Moves a reference point or box. A new head gives small boxes on their reference points."""
+    """Refines a reference point or box. Untrained, it gives small boxes on the references."""
 
     def __init__(self, features: int, *, size_logit: float, rngs: nnx.Rngs) -> None:
         start = nnx.initializers.constant(np.array([0.0, 0.0, size_logit, size_logit]))

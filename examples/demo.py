@@ -1,8 +1,8 @@
 """Trains a small deformable-attention model to undo a swirl in a photograph.
 
 Each output pixel is a query. From its position alone, the model learns where in a pyramid of the
-swirled photograph to look, and how much to trust each sample. Coarse levels pull the locations
-into place from afar; fine ones sharpen the picture.
+swirled photograph to look, and how to weight each sample. The coarse levels give gradients even to
+locations that are far off, and the fine ones sharpen the picture.
 """
 
 import functools
@@ -25,7 +25,7 @@ Parameters = dict[str, jax.Array]
 
 
 def load() -> tuple[list[np.ndarray], np.ndarray]:
-    """A pyramid of the swirled photograph, and the photograph itself as a row for each pixel."""
+    """Returns a pyramid of the swirled photograph, and the original with one row per pixel."""
     photo = skimage.transform.resize(skimage.data.astronaut(), (SIDE, SIDE)).astype(np.float32)
     swirled = skimage.transform.swirl(photo, strength=1.2, radius=SIDE)
     pyramid = [
@@ -67,7 +67,7 @@ optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
 def train_step(state: Any, pyramid: list[Any], photo: Any, implementation: Any) -> tuple[Any, Any]:
     parameters, moments = state
     loss, gradients = jax.value_and_grad(
-        lambda own: jnp.mean((predict(own, pyramid, implementation) - photo) ** 2)
+        lambda params: jnp.mean((predict(params, pyramid, implementation) - photo) ** 2)
     )(parameters)
     updates, moments = optimizer.update(gradients, moments)
     return (optax.apply_updates(parameters, updates), moments), loss
@@ -86,7 +86,7 @@ def main() -> None:
     platform = platform_of(jax.devices()[0])
     backend = BACKENDS.get(platform)
     module = backend.module if backend else None
-    kernels = f"native kernels ({module.build_target()})" if module else "plain JAX"
+    kernels = f"native kernels ({module.build_target()})" if module else "the XLA form"
     print(f"Undoing a swirl in a {SIDE} x {SIDE} photograph. Backend: {platform}, {kernels}.")
 
     pyramid, photo = jax.device_put(load())
@@ -97,8 +97,8 @@ def main() -> None:
         if step % 40 == 0:
             print(f"step {step:3}/{STEPS}  loss {loss:.5f}", flush=True)
 
-    default, plain = (milliseconds(state, pyramid, photo, own) for own in (None, "xla"))
-    print(f'A step takes {default:.1f} ms, and {plain:.1f} ms with "xla": {plain / default:.1f}x.')
+    default, xla = (milliseconds(state, pyramid, photo, name) for name in (None, "xla"))
+    print(f'A step takes {default:.1f} ms, and {xla:.1f} ms with "xla": {xla / default:.1f}x.')
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class EncoderLayer(nnx.Module):
     def __init__(self, features: int, hidden: int, rngs: nnx.Rngs, **options: Any) -> None:
         self.self_attn = DeformAttention(features, rngs=rngs, **options)
         self.mlp = FeedForward(features, hidden, rngs)
-        # PyTorch's epsilon; Flax's is 1e-6.
+        # 1e-5 is PyTorch's default epsilon. Flax's is 1e-6.
         self.self_attn_layer_norm = nnx.LayerNorm(features, epsilon=1e-5, rngs=rngs)
         self.final_layer_norm = nnx.LayerNorm(features, epsilon=1e-5, rngs=rngs)
 

@@ -1,4 +1,4 @@
-"""Ops that other libraries ship as separate kernels, each in a few lines over jaxdeform's.
+"""Ops that other libraries ship as separate kernels, each built on jaxdeform's in a few lines.
 
 Each takes one example. Use `jax.vmap` for a batch, which costs no more native calls.
 """
@@ -14,7 +14,7 @@ from jaxdeform.layers import DeformAttention
 
 
 def _check_shape(name: str, x: jax.Array, axes: str, *sizes: int | None) -> None:
-    """Indexing and broadcasting would accept many a wrong layout. `None` stands for any size."""
+    """Rejects wrong layouts that broadcasting would silently accept. `None` matches any size."""
     if x.ndim != len(sizes) or any(n not in (None, m) for n, m in zip(sizes, x.shape, strict=True)):
         raise ValueError(f"{name} must have shape {axes}, got {x.shape}")
 
@@ -33,11 +33,12 @@ def roi_align(
 
     Args:
       x: `[Y, X, C]`.
-      boxes: `[R, 4]` as (x1, y1, x2, y2), which `spatial_scale` takes to `x`'s pixels.
-        torchvision's `[R, 5]` start with the image's index: select one image's and drop it.
+      boxes: `[R, 4]` as (x1, y1, x2, y2). Multiplying by `spatial_scale` gives `x`'s pixels.
+        torchvision's `[R, 5]` start with the image's index: select one image's boxes and drop it.
       output_size: the bins of a box, as (rows, columns).
       spatial_scale: 1/16 for a map at stride 16.
-      sampling_ratio: samples along each side of a bin. It cannot follow a box's size under `jit`.
+      sampling_ratio: the number of samples along each side of a bin. It is fixed, since under `jit`
+        it cannot depend on a box's size.
       offsets: `[R, rows, columns, 2]` as (dy, dx): each bin moves by `gamma * offset * box size`.
         mmcv's are `[R, 2, rows, columns]`, with dx first.
       gamma: scales the offsets.
@@ -59,7 +60,7 @@ def roi_align(
         _check_shape("roi_align: offsets", offsets, axes, len(boxes), *output_size, 2)
         fractions = fractions + gamma * offsets[..., None, :]
     points = start + fractions * (end - start)
-    # Up to a pixel outside, both libraries repeat the border. Beyond that they give zero.
+    # Both libraries clamp points that are up to a pixel outside, and give zero beyond that.
     is_far = ((points < -1) | (points > np.array(x.shape[:2]))).any(-1, keepdims=True)
     return jnp.where(is_far, 0, jd.sample(x, points, padding="border")).mean(-2)
 
@@ -69,7 +70,7 @@ def sparse4d_aggregate(
 ) -> jax.Array:
     """Sparse4D's deformable aggregation: a weighted sum over cameras, levels and key points.
 
-    Its groups of channels are attention's heads, which here all read the same places.
+    Its channel groups become attention heads, which here all sample the same locations.
 
     Args:
       levels: one `[cameras, Y, X, C]` for each level.
@@ -105,8 +106,8 @@ def attend_to_cameras(
 ) -> jax.Array:
     """BEVFormer's spatial cross-attention, before its `output_proj`: a mean over cameras.
 
-    Each camera gets a short list of just the queries that it sees. `query_mask` alone would skip
-    the others' sampling, but still hold their offsets and weights.
+    Each camera gets a fixed-length list of only the queries that it sees. `query_mask` alone would
+    skip sampling for the other queries, but would still store their offsets and weights.
 
     Args:
       attention: with `num_anchors=Z` and `use_output_proj=False`.

@@ -21,7 +21,7 @@ LECUN_NORMAL = nnx.initializers.lecun_normal()
 class DeformConv(Layer):
     """mmcv's `ModulatedDeformConv2dPack`, or `DeformConv2dPack` if not `modulated`.
 
-    `conv_offset` is a zero-initialised convolution with the same window, strides and padding. It
+    `conv_offset` is a zero-initialised convolution with the same geometry as the main one. It
     predicts `2 G kh kw` offsets, ordered `(G, kh, kw, 2)` as (dy, dx), and then the modulation's
     logits. Since sigmoid(0) = 0.5, a new modulated layer outputs half of what an ordinary
     convolution would, as in mmcv.
