@@ -1,4 +1,4 @@
-"""Prints benchmarks as Markdown. Run nothing else meanwhile."""
+"""Runs benchmarks and prints the results as Markdown. Keep the machine otherwise idle."""
 
 import argparse
 import os
@@ -46,7 +46,7 @@ def main() -> None:
     everything = [*ops.WORKLOADS, *STUDIES, "sweep"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"all, or those that start so: {', '.join(everything)}"
+        "names", nargs="*", help=f"prefixes, by default all, of: {', '.join(everything)}"
     )
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="only this one")
     parser.add_argument("--locations", choices=["local", "uniform"], help="only these")
@@ -54,10 +54,10 @@ def main() -> None:
     parser.add_argument(
         "--no-peers", dest="peers", action="store_const", const="^$", help="time only our kernels"
     )
-    parser.add_argument("--seed", type=int, help="of the sweep's first shape; by default a new one")
-    parser.add_argument("--shapes", type=int, default=300, help="how many the sweep draws")
+    parser.add_argument("--seed", type=int, help="the sweep's first seed; by default random")
+    parser.add_argument("--shapes", type=int, default=300, help="the sweep's number of calls")
     arguments = parser.parse_args()
-    if unknown := [n for n in arguments.names if not any(own.startswith(n) for own in everything)]:
+    if unknown := [n for n in arguments.names if not any(x.startswith(n) for x in everything)]:
         parser.error(f"no benchmark starts with {unknown[0]!r}")
     names = [name for name in everything if name.startswith(tuple(arguments.names) or "")]
 

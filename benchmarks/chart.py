@@ -15,8 +15,8 @@ def main() -> None:
     names, *ratios = zip(*rows, strict=True)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jaxdeform"})
     figure, ax = plt.subplots(figsize=(8, 6), layout="constrained")
-    for shift, label, own in zip((-0.2, 0.2), ("forward", "both passes"), ratios, strict=True):
-        bars = ax.barh(np.arange(len(names)) + shift, np.array(own, float), 0.4, label=label)
+    for shift, label, values in zip((-0.2, 0.2), ("forward", "both passes"), ratios, strict=True):
+        bars = ax.barh(np.arange(len(names)) + shift, np.array(values, float), 0.4, label=label)
         ax.bar_label(bars, fmt="%.1fx", padding=3, fontsize=8)
     ax.axvline(1, color="black", linewidth=0.8, linestyle=":")
     ax.set_yticks(range(len(names)), names)

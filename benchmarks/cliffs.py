@@ -12,15 +12,15 @@ _FLOAT32 = np.dtype("float32")
 
 
 def _time(workloads: Mapping[str, Workload]) -> dict[str, ops.Timing]:
-    contenders = {name: ops.ours(own) for name, own in workloads.items()}
+    contenders = {name: ops.ours(workload) for name, workload in workloads.items()}
     for contender in contenders.values():
         ops.check(contender, [], 0)
     return ops.time_contenders(contenders)
 
 
-def _row(label: str, own: ops.Timing, base: ops.Timing, per: float = 1) -> str:
+def _row(label: str, new: ops.Timing, base: ops.Timing, per: float = 1) -> str:
     return (
-        f"| {label} | {own.forward / base.forward / per:.2f} | {own.both / base.both / per:.2f} |"
+        f"| {label} | {new.forward / base.forward / per:.2f} | {new.both / base.both / per:.2f} |"
     )
 
 
@@ -28,7 +28,7 @@ def report() -> Iterator[str]:
     yield "| ratio of times | forward | both passes |"
     yield "|---|--:|--:|"
     for name, build in ops.WORKLOADS.items():
-        times = _time({own: build(jnp.dtype(own), True) for own in ("bfloat16", "float32")})
+        times = _time({d: build(jnp.dtype(d), True) for d in ("bfloat16", "float32")})
         yield _row(f"{name}: bfloat16 over float32", times["bfloat16"], times["float32"])
 
     sizes = (8, 16, 24, 32, 48, 64)
@@ -52,6 +52,6 @@ def report() -> Iterator[str]:
         }
     )
     base = times.pop("base")
-    for name, own in times.items():
-        label = f"ten times {name} ({own.mebibytes:.0f} MiB against {base.mebibytes:.0f})"
-        yield _row(label, own, base)
+    for name, timing in times.items():
+        label = f"ten times {name} ({timing.mebibytes:.0f} MiB against {base.mebibytes:.0f})"
+        yield _row(label, timing, base)

@@ -48,20 +48,20 @@ def _jax_conv(lean: bool) -> jax_peers.Function:
             kernel.astype(jnp.float32).reshape(3, 3, groups, -1, kernel.shape[-1]), 2, 0
         )
 
-        def group(image: Any, own_offsets: Any, own_modulation: Any, own_kernel: Any) -> Any:
+        def group(image: Any, offsets: Any, modulation: Any, kernel: Any) -> Any:
             return jnp.tensordot(
-                _samples(image.astype(jnp.float32), own_offsets, own_modulation), own_kernel, 3
+                _samples(image.astype(jnp.float32), offsets, modulation), kernel, 3
             )
 
         def example(arrays: Any) -> Any:
             image, *rest = arrays
-            own = [
+            by_group = [
                 jnp.moveaxis(a, 2, 0) for a in (image.reshape(*image.shape[:2], groups, -1), *rest)
             ]
-            own.append(kernels)
+            by_group.append(kernels)
             if not lean:
-                return jax.vmap(group)(*own).sum(0)
-            return jax.lax.map(lambda a: jax.checkpoint(group)(*a), own).sum(0)
+                return jax.vmap(group)(*by_group).sum(0)
+            return jax.lax.map(lambda a: jax.checkpoint(group)(*a), by_group).sum(0)
 
         arrays = (x, offsets, modulation)
         return jax.lax.map(example, arrays) if lean else jax.vmap(example)(arrays)
@@ -86,7 +86,7 @@ def _torch_conv(library: str, workload: Workload) -> Contender | None:
 
 
 def _inference_operands(workload: Workload) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The kernel, which an inference engine takes as a constant, and the inputs."""
+    """Returns the kernel, which an inference engine takes as a constant, and the other inputs."""
     x, kernel, offsets, mask = (
         np.ascontiguousarray(a.astype(np.float32).transpose(order))
         for a, order in zip(workload.operands, _TORCH_ORDERS, strict=True)
@@ -111,7 +111,7 @@ def _openvino(workload: Workload) -> Contender | None:
         deformable_group=feeds["mask"].shape[1] // 9,
         bilinear_interpolation_pad=True,
     )
-    # By default it would round to bfloat16 where the processor has that, and count only real cores.
+    # By default OpenVINO computes in bfloat16 if the processor has it, and skips hyper-threads.
     options = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_HYPER_THREADING": True}
     model = openvino.Model(convolved, [x, offsets, mask])
     request = openvino.compile_model(model, "CPU", options).create_infer_request()
@@ -181,7 +181,7 @@ def conv(dtype: Any, local: bool, *, shape: tuple[int, ...], groups: int) -> Wor
 
 
 def _jax_aggregate(lean: bool) -> jax_peers.Function:
-    by_group = jax_peers.over_heads(lambda *own: _samples(*own).sum((2, 3)), (2, 2, 2), 2, lean)
+    by_group = jax_peers.over_heads(lambda *args: _samples(*args).sum((2, 3)), (2, 2, 2), 2, lean)
     return lambda x, offsets, weights: by_group(
         x.reshape(*offsets.shape[:4], -1), offsets, weights
     ).reshape(x.shape)

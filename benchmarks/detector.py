@@ -1,6 +1,6 @@
 """A whole training step of Deformable DETR: ResNet-50, transformer, matching, loss and update.
 
-Each contender runs in a process of its own, so that it cannot reuse another's memory.
+Each contender runs in a separate process, so that it cannot reuse another's memory.
 """
 
 import concurrent.futures
@@ -21,7 +21,7 @@ from benchmarks.workload import installed, normal
 IMAGE, LABELS, OBJECTS, RATE, REPEATS = (512, 672), 91, 8, 1e-6, 3
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-Step = Callable[[], float]  # Gives the loss before its update.
+Step = Callable[[], float]  # Runs one step, and returns the loss before the update.
 
 
 def _batch(image: tuple[int, int]) -> Batch:
@@ -73,8 +73,8 @@ def _jax_step(folder: str, batch: Batch, implementation: str) -> tuple[Step, int
     from examples.detection_loss import detection_loss
 
     model = from_pretrained(folder)
-    # In transformers the backbone's norms are buffers.
-    norms = {path for path, own in nnx.iter_modules(model) if isinstance(own, nnx.BatchNorm)}
+    # In transformers the backbone's norms are buffers, so freeze them here too.
+    norms = {path for path, node in nnx.iter_modules(model) if isinstance(node, nnx.BatchNorm)}
     graph, state = nnx.split(model)
     frozen, trained = nnx.split_state(state, lambda path, _: path[:-1] in norms, ...)
     del model, state
@@ -102,7 +102,7 @@ def _jax_step(folder: str, batch: Batch, implementation: str) -> tuple[Step, int
 
 
 def _run(name: str, folder: str, image: tuple[int, int]) -> tuple[list[float], float, float]:
-    """The first two losses, the median of the later steps' milliseconds, and the working MiB."""
+    """Returns the first two losses, the median step time in ms, and the working memory in MiB."""
     batch = _batch(image)
     if name == "transformers":
         step, planned_bytes = _transformers_step(folder, batch), None

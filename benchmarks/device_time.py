@@ -1,4 +1,4 @@
-"""Times calls by the device's own clock. On a GPU, dispatch takes longer than many kernels do.
+"""Times calls with the device's clock, since on a GPU dispatch takes longer than many kernels.
 
 JAX's profiler sees every kernel of the process, PyTorch's too, so all contenders share one clock.
 """
@@ -22,7 +22,7 @@ def _flush_l2(scratch: jax.Array) -> jax.Array:
 
 
 def _kernels(profile: Any) -> Iterator[Any]:
-    """On a GPU, all that ran on its streams. On a CPU, as in a rehearsal, XLA's operations."""
+    """The profile's events on GPU streams or, when rehearsing on a CPU, XLA's operations."""
     for plane in profile.planes:
         for line in plane.lines:
             if jax.default_backend() == "cpu":
@@ -32,9 +32,9 @@ def _kernels(profile: Any) -> Iterator[Any]:
 
 
 def milliseconds(run_and_wait: Callable[[], Any]) -> float | None:
-    """The median over runs of their kernels' total time, each from a cold L2 cache.
+    """The total kernel time of one call, as the median of several runs from a cold L2 cache.
 
-    `None` if the profiler did not see every run.
+    Returns `None` if the profiler did not see every run.
     """
     scratch = _flush_l2(jnp.zeros(64 << 20, jnp.float32))  # Five times an H100's L2.
     run_and_wait()

@@ -16,12 +16,12 @@ _NODES, _KEYS, _SELECTED, _HEADS, _CHANNELS = (30, 40), (60, 80), 16, 8, 32
 def _candidates(local: bool) -> np.ndarray:
     """The children of 16 parents for each node and head: near the node, or anywhere."""
     rng, shape = np.random.default_rng(0), (2, np.prod(_NODES), _SELECTED, 1, _HEADS)
-    own = np.indices(_NODES).reshape(2, -1, 1, 1, 1)
+    centers = np.indices(_NODES).reshape(2, -1, 1, 1, 1)
     y, x = (
         np.rint(center + rng.normal(0, 2, shape)).clip(0, side - 1)
         if local
         else rng.integers(0, side, shape)
-        for center, side in zip(own, _NODES, strict=True)
+        for center, side in zip(centers, _NODES, strict=True)
     )
     children = 2 * y * _KEYS[1] + 2 * x + np.array([0, 1, _KEYS[1], _KEYS[1] + 1])[:, None]
     return children.reshape(2, -1, 4 * _SELECTED, _HEADS).astype(np.int32)
@@ -30,7 +30,7 @@ def _candidates(local: bool) -> np.ndarray:
 def _embedding_bag(
     rows: np.ndarray, positions: tuple[int, int], orders: Any, result_order: Any, workload: Workload
 ) -> Contender | None:
-    """The peer gets its table by head, and its flat indices `[B, H, bags, K]` ready made."""
+    """PyTorch's `embedding_bag`, given a head-major table and flat indices `[B, H, bags, K]`."""
     if not installed("torch"):
         return None
     import torch

@@ -1,4 +1,4 @@
-"""The ops as a user would write them in JAX. They share no code with jaxdeform's `"xla"` forms.
+"""The ops as a user would write them in JAX. They share no code with jaxdeform's XLA forms.
 
 Each is written for one head of one example. *Plain JAX* puts that under `vmap`; *lean JAX* under
 `lax.map` and `jax.checkpoint`, which is usually much faster and smaller.
@@ -34,7 +34,7 @@ def interpolate(image: jax.Array, y: jax.Array, x: jax.Array, weight: Any = 1.0)
 
 
 def over_heads(head: Function, axes: Sequence[int], result_axis: int, lean: bool) -> Function:
-    """`head` over the batch, and over the heads, which are at `axes` of one example's operands."""
+    """Maps `head` over the batch and the heads. `axes` are the head axes in one example."""
 
     def widened(*arrays: jax.Array) -> jax.Array:
         return head(*(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in arrays))
@@ -42,7 +42,7 @@ def over_heads(head: Function, axes: Sequence[int], result_axis: int, lean: bool
     def mapped(*arrays: jax.Array) -> jax.Array:
         by_head = [jnp.moveaxis(x, axis + 1, 1) for x, axis in zip(arrays, axes, strict=True)]
         flat = [x.reshape(-1, *x.shape[2:]) for x in by_head]
-        result = jax.lax.map(lambda own: jax.checkpoint(widened)(*own), flat)
+        result = jax.lax.map(lambda args: jax.checkpoint(widened)(*args), flat)
         return jnp.moveaxis(
             result.reshape(*by_head[0].shape[:2], *result.shape[1:]), 1, result_axis + 1
         )

@@ -48,10 +48,11 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def _turn(call: Callable[[], Any]) -> float:
-    """The median of a run of calls, in milliseconds.
+    """Times one turn: the median of a series of calls, in milliseconds.
 
-    The first of them pays for cold caches, and in a virtual machine for memory that went back to
-    the host while others ran. So it counts only if it is too slow to repeat.
+    The first call pays for cold caches and, in a virtual machine, for memory that was returned to
+    the host while other contenders ran. It is discarded, unless it took over 4 s and is too slow to
+    run again.
     """
     time.sleep(0.03)  # The last contender's threads may still be spinning.
     if (first := seconds(call)) > 4:
@@ -65,8 +66,8 @@ def _turn(call: Callable[[], Any]) -> float:
 def race(calls: Mapping[Key, Callable[[], Any]], rounds: int = 3) -> dict[Key, float]:
     """Each compiled call's best turn, in milliseconds.
 
-    A shared machine's speed drifts, so the calls take turns. One that takes over a second, and is
-    not among the three fastest, has only one. GPU kernels are timed by the device instead.
+    A shared machine's speed drifts, so the calls take turns. A call that takes over a second, and
+    is not among the three fastest, gets only one turn. GPU kernels are timed by the device instead.
     """
     if runs_gpu_kernels():
         times = {
@@ -87,13 +88,13 @@ def race(calls: Mapping[Key, Callable[[], Any]], rounds: int = 3) -> dict[Key, f
 
 
 def alternate(first: Callable[[], Any], second: Callable[[], Any], turns: int) -> list[float]:
-    """The median milliseconds of two warm calls, which take turns of two calls each."""
+    """Each warm call's median time in ms. They alternate, and a turn is the best of two runs."""
     times = [[min(seconds(call), seconds(call)) for call in (first, second)] for _ in range(turns)]
-    return [1e3 * statistics.median(own) for own in zip(*times, strict=True)]
+    return [1e3 * statistics.median(series) for series in zip(*times, strict=True)]
 
 
 def kernel_scratch_bytes(call: Callable[[], Any]) -> int:
-    """The most that the CPU kernels hold on the heap at once, which XLA's plan does not show."""
+    """The CPU kernels' peak heap use, which XLA's memory analysis does not include."""
     module: Any = BACKENDS["cpu"].module
     module.take_peak_bytes()
     wait(call())
@@ -109,8 +110,8 @@ def _resident(field: str) -> int:
 def working_mebibytes(call: Callable[[], Any], planned_bytes: int | None = None) -> float:
     """A call's peak memory beyond its inputs and results.
 
-    For JAX that is XLA's plan and our kernels' heap. For others it is the peak of PyTorch's
-    allocator on a GPU, and on a CPU the growth of the resident set, which repeats less well.
+    For JAX that is XLA's planned temporaries plus our kernels' heap. For the others it is the peak
+    of PyTorch's allocator on a GPU, and on a CPU the growth of the resident set, which is noisier.
     """
     gc.collect()
     if planned_bytes is not None:
@@ -142,7 +143,7 @@ class Limits:
 
 @functools.cache
 def limits() -> Limits:
-    """The rates of an update in place of 512 MiB, and of a large float32 matrix product."""
+    """Measures the roofline, with an in-place update of 512 MiB and a large float32 matmul."""
     state = [jnp.ones(128 * MIB)]
     increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 

@@ -26,7 +26,7 @@ def prelu_block() -> Iterator[str]:
     for shape, side in ((16, 112, 112, 64), 3), ((16, 112, 112, 64), 1), ((2, 28, 28, 64), 1):
         operands = normal(*shape), normal(side, side, 64, 64) / (8 * side), normal(64) / 4
         workload = Workload(block, operands, 0, {})
-        contenders = {own: ops.ours(workload, implementation=own) for own in ("native", "xla")}
+        contenders = {name: ops.ours(workload, implementation=name) for name in ("native", "xla")}
         expected = ops.fingerprint(contenders["xla"], contenders["xla"].forward())
         for contender in contenders.values():
             ops.check(contender, expected, 3e-3)
@@ -37,7 +37,7 @@ def prelu_block() -> Iterator[str]:
 
 
 def quadtree_against_dense() -> Iterator[str]:
-    """They compute different things, so neither result is checked against the other."""
+    """Times both. They compute different things, so their results are not compared."""
 
     def quadtree(*maps: jax.Array) -> jax.Array:
         pyramids: list[Any] = [[x] for x in maps]
@@ -56,7 +56,7 @@ def quadtree_against_dense() -> Iterator[str]:
     yield "|---|--:|--:|"
     for side in 32, 64, 128:
         workload = Workload(quadtree, list(normal(3, 1, side, side, 2, 32)), 0, {})
-        contenders = {own.__name__: from_jax(own, workload) for own in (quadtree, dense)}
+        contenders = {f.__name__: from_jax(f, workload) for f in (quadtree, dense)}
         for contender in contenders.values():
             ops.check(contender, [], 0)
         timings = ops.time_contenders(contenders).values()
@@ -85,7 +85,7 @@ def _transformers_step(x: Any, positions: Any, target: Any) -> tuple[Step, dict[
     model = detr.DeformableDetrEncoder(config).to(device).eval()
     optimizer = torch.optim.SGD(model.parameters(), _RATE)
     x, positions, target, shapes = (
-        torch.tensor(own, device=device) for own in (x, positions, target, _LEVELS)
+        torch.tensor(array, device=device) for array in (x, positions, target, _LEVELS)
     )
 
     def step() -> Any:
@@ -97,7 +97,7 @@ def _transformers_step(x: Any, positions: Any, target: Any) -> tuple[Step, dict[
         optimizer.step()
         return loss.item(), float(model.layers[0].self_attn.sampling_offsets.weight.grad.norm())
 
-    return step, {name: own.clone() for name, own in model.state_dict().items()}
+    return step, {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
 def _jax_step(implementation: str, state_dict: Any, *arrays: Any) -> Step:
@@ -112,10 +112,10 @@ def _jax_step(implementation: str, state_dict: Any, *arrays: Any) -> Step:
 
     @jax.jit
     def step(state: Any, x: Any, positions: Any, target: Any) -> Any:
-        def loss(own: Any) -> jax.Array:
+        def loss(params: Any) -> jax.Array:
             mask, ratios = jnp.ones(x.shape[:2], bool), jnp.ones((1, 4, 2))
             return jnp.mean(
-                (nnx.merge(graph, own)(x, positions, mask, _LEVELS, ratios) - target) ** 2
+                (nnx.merge(graph, params)(x, positions, mask, _LEVELS, ratios) - target) ** 2
             )
 
         value, gradients = jax.value_and_grad(loss)(state)
@@ -132,17 +132,17 @@ def encoder_step() -> Iterator[str]:
     peers, state_dict = {}, None
     if installed("torch", "transformers"):
         peers["transformers"], state_dict = _transformers_step(*arrays)
-    steps = {own: _jax_step(own, state_dict, *arrays) for own in ("native", "xla")} | peers
+    steps = {name: _jax_step(name, state_dict, *arrays) for name in ("native", "xla")} | peers
     outputs = [np.array(step()[:2]) for step in steps.values()]
     np.testing.assert_allclose(outputs, [outputs[0]] * len(outputs), rtol=2e-2)
 
     op = ops.ours(attention.attention(np.dtype("float32"), True, batch=1, levels=_LEVELS))
     assert op.both is not None
     times = measure.race(steps | {"op": op.both}, rounds=2)
-    share = _DEPTH * times.pop("op") / times["native"]
+    part = _DEPTH * times.pop("op") / times["native"]
     yield "| training step of a six-layer encoder | ms | over native |"
     yield "|---|--:|--:|"
     for name, time in times.items():
         yield f"| {name} | {time:.0f} | {time / times['native']:.2f} |"
     yield ""
-    yield f"Timed alone, the six `deform_attention` calls take {share:.0%} of the native step."
+    yield f"Timed alone, the six `deform_attention` calls take {part:.0%} of the native step."

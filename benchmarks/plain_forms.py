@@ -1,6 +1,6 @@
-"""Races this checkout's "xla" forms against another's: python -m benchmarks.plain_forms FOLDER.
+"""Races this checkout's XLA forms against another's: python -m benchmarks.plain_forms FOLDER.
 
-The other's are exported by a process of their own, so that both can take turns in this one.
+A subprocess exports the other checkout's forms, so that both can take turns in this process.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from benchmarks.workload import Workload
 
 PASSES = "forward", "both"
 
-# The compiled modules may be of another revision than that checkout's, and "xla" needs none.
+# Block the compiled modules: they may not match that checkout, and the XLA forms do not need them.
 _EXPORT_THEIRS = """
 import sys
 sys.modules.update({{f"jaxdeform._{{name}}": None for name in ("cpu", "cuda", "rocm")}})
@@ -71,7 +71,7 @@ def _row(name: str, checkout: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plain_forms", description=__doc__)
     parser.add_argument("checkout", type=Path, help="the folder that holds the other jaxdeform/")
-    parser.add_argument("names", nargs="*", help="all workloads, or those that start so")
+    parser.add_argument("names", nargs="*", help="prefixes of workloads; by default all")
     arguments = parser.parse_args()
     print("| workload | forward ms, theirs / ours | both passes |\n|---|--:|--:|")
     for name in ops.WORKLOADS:

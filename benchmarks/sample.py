@@ -28,7 +28,7 @@ def _map_coordinates(x: jax.Array, coordinates: jax.Array) -> jax.Array:
 
 
 def _grid_sample(channels_last: bool, workload: Workload) -> Contender | None:
-    """It gets its grid ready made, and its image in either of PyTorch's memory formats."""
+    """PyTorch's `grid_sample`, given a precomputed grid and an image in either memory format."""
     if not installed("torch"):
         return None
     import torch

@@ -1,4 +1,4 @@
-"""How the CPU kernels share a batch of one between many threads."""
+"""How the CPU kernels divide a batch of one between many threads."""
 
 import concurrent.futures
 import multiprocessing
@@ -30,8 +30,8 @@ def _passes(workload: Workload) -> list[Callable[[], Any]]:
     cotangent, *operands = jax.device_put([workload.cotangent, *workload.operands])
 
     def backward(cotangent: jax.Array, *arrays: jax.Array) -> Any:
-        def of_floats(own: dict[int, jax.Array]) -> jax.Array:
-            return workload.op(*(own.get(i, x) for i, x in enumerate(arrays)))
+        def of_floats(floats: dict[int, jax.Array]) -> jax.Array:
+            return workload.op(*(floats.get(i, x) for i, x in enumerate(arrays)))
 
         return jax.vjp(of_floats, {i: arrays[i] for i in workload.floats})[1](cotangent)
 
@@ -50,8 +50,8 @@ def _model(call: Callable[[], Any]) -> list[str]:
             runs.append(module.take_loops())
     finally:
         module.model_threads(0)
-    # The loop that maps a result's pages may have one task more or less, by its address.
-    loops = [np.min([*zip(*own, strict=False)], 1) for own in zip(*runs, strict=True) if own[0]]
+    # The loop that pre-faults a result may have one task more or less, depending on its alignment.
+    loops = [np.min([*zip(*reps, strict=False)], 1) for reps in zip(*runs, strict=True) if reps[0]]
     total = sum(loop.sum() for loop in loops)
     span = sum(max(loop.max(), loop.sum() / THREADS) for loop in loops)
     return [
@@ -84,7 +84,7 @@ def _best_times() -> dict[str, list[float]]:
 
 
 def _best_times_on(threads: int) -> dict[str, list[float]]:
-    """XLA sizes its pool once, so each count needs a new process."""
+    """Times the workloads in a new process, because XLA sizes its thread pool only once."""
     context = multiprocessing.get_context("spawn")
     with (
         mock.patch.dict(os.environ, PJRT_NPROC=str(threads), JAX_PLATFORMS="cpu"),
@@ -100,5 +100,5 @@ def speed_ups() -> Iterator[str]:
     yield f"| batch 1, forward / backward | {' | '.join(f'{n} threads' for n in counts)} |"
     yield "|---" + "|--:" * len(counts) + "|"
     for name, base in one.items():
-        cells = [" / ".join(f"{x:.1f}" for x in np.divide(base, own[name])) for own in others]
+        cells = [" / ".join(f"{x:.1f}" for x in np.divide(base, times[name])) for times in others]
         yield f"| {' | '.join([name, *cells])} |"

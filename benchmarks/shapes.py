@@ -19,7 +19,7 @@ class Call:
     """A call's sizes. Its operands are drawn only if it is to be timed."""
 
     label: str
-    work: float  # Roughly its multiply-adds, with the geometry and the bytes counted as some.
+    work: float  # Approximate cost in multiply-adds, including geometry and memory traffic.
     build: Callable[[], Workload]
 
 
@@ -35,7 +35,7 @@ class Draw:
         return options[self.rng.integers(len(options))]
 
     def size(self, low: int, high: int) -> int:
-        """Each order of magnitude is as likely."""
+        """Draws a log-uniform integer from `low` to `high`."""
         return int(math.exp(self.rng.uniform(math.log(low), math.log(high + 1))))
 
     def channels(self) -> int:
@@ -49,7 +49,7 @@ class Draw:
         return self.rng.standard_normal(shape, np.float32).astype(self.dtype)
 
     def pixels(self, sides: Any, *shape: int) -> np.ndarray:
-        """Anywhere, or in order along the first two axes, give or take two pixels."""
+        """Draws positions: uniform, or sweeping the image in query order with 2 pixels of noise."""
         shape = (*shape, self.rank)
         places = self.rng.random(shape, np.float32)
         if self.one_of(True, False):
@@ -80,7 +80,7 @@ def attention(draw: Draw, rule: str) -> Call:
         sides = np.array(levels)[:, None]
         pixels = draw.pixels(sides, *shape)
         locations = pixels if rule == "geometric" else (pixels + 0.5) / sides
-        if rule != "bilinear":  # Away from the ties too.
+        if rule != "bilinear":  # Keep away from rounding ties too.
             locations = np.floor(pixels) if rule == "geometric" else np.floor(pixels) / sides
         stored = np.int32 if rule == "geometric" else draw.wide
         value = draw.normal(draw.batch, keys, heads, channels)
@@ -164,18 +164,18 @@ def quadtree(draw: Draw, is_score: bool) -> Call:
         draw.size(1, 16),
         draw.channels(),
     )
-    own = () if is_score or draw.one_of(True, False) else (siblings,)
+    extra = () if is_score or draw.one_of(True, False) else (siblings,)
 
     def operands() -> list[np.ndarray]:
         axes = (heads, channels) if is_score else (samples, heads)
         return [
             draw.normal(draw.batch, parents, siblings, *axes),
             draw.normal(draw.batch, keys, heads, channels),
-            draw.rng.integers(0, keys, (draw.batch, parents, *own, samples, heads), np.int32),
+            draw.rng.integers(0, keys, (draw.batch, parents, *extra, samples, heads), np.int32),
         ]
 
     return draw.call(
-        "quadtree score" if is_score else f"quadtree aggregate{', own indices' * bool(own)}",
+        "quadtree score" if is_score else f"quadtree aggregate{', own indices' * bool(extra)}",
         f"{parents} parents of {siblings}, {samples} of {keys} keys, {heads} heads of {channels}",
         heads * (parents * siblings * samples * (channels + 16) + 4 * keys * channels),
         jd.quadtree_score if is_score else jd.quadtree_aggregate,
@@ -199,15 +199,15 @@ def prelu(draw: Draw) -> Call:
 OPS: list[Callable[[Draw], Call]] = [
     *(functools.partial(attention, rule=rule) for rule in ("bilinear", "discrete", "geometric")),
     sample,
-    *(functools.partial(window, is_conv=own) for own in (True, True, False)),
-    *(functools.partial(quadtree, is_score=own) for own in (True, False)),
+    *(functools.partial(window, is_conv=flag) for flag in (True, True, False)),
+    *(functools.partial(quadtree, is_score=flag) for flag in (True, False)),
     prelu,
 ]
 
 
 def call(seed: int) -> Call:
-    """One that takes the kernels about 0.2 to 10 ms. The ops take turns."""
+    """Draws a call that takes the kernels about 0.2 to 10 ms. Seeds cycle through the ops."""
     rng = np.random.default_rng(seed)
-    while not 2e6 < (own := OPS[seed % len(OPS)](Draw(rng))).work < 3e7:
+    while not 2e6 < (drawn := OPS[seed % len(OPS)](Draw(rng))).work < 3e7:
         pass
-    return own
+    return drawn

@@ -18,17 +18,17 @@ def _row(workload: Workload) -> str:
     tangents = {i: jax.device_put(normal(1, *operands[i].shape)[0]) for i in workload.floats}
 
     def jvp(implementation: str, tangents: dict[int, jax.Array], *arrays: jax.Array) -> Any:
-        def of_floats(own: dict[int, jax.Array]) -> jax.Array:
-            chosen = (own.get(i, x) for i, x in enumerate(arrays))
+        def of_floats(floats: dict[int, jax.Array]) -> jax.Array:
+            chosen = (floats.get(i, x) for i, x in enumerate(arrays))
             return workload.op(*chosen, implementation=implementation)
 
         return jax.jvp(of_floats, [{i: arrays[i] for i in tangents}], [tangents])
 
     programs = {
-        own: jax.jit(functools.partial(jvp, own)).lower(tangents, *operands).compile()
-        for own in ("native", "xla")
+        name: jax.jit(functools.partial(jvp, name)).lower(tangents, *operands).compile()
+        for name in ("native", "xla")
     }
-    calls = {own: functools.partial(run, tangents, *operands) for own, run in programs.items()}
+    calls = {name: functools.partial(run, tangents, *operands) for name, run in programs.items()}
     ours, theirs = (np.asarray(call()[1]) for call in calls.values())
     if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) <= 3e-3:
         raise AssertionError(f'the tangent differs from that of "xla" by {error:.1e}')
@@ -37,7 +37,7 @@ def _row(workload: Workload) -> str:
     times = measure.race({"forward": forward, **calls}, rounds=8)
     plan: Any = programs["native"].memory_analysis()
     mebibytes = measure.working_mebibytes(calls["native"], plan.temp_size_in_bytes)
-    cells = [ops.figure(times[own]) for own in ("forward", "native")]
+    cells = [ops.figure(times[name]) for name in ("forward", "native")]
     cells += [f"{times['native'] / times['forward']:.2f}x", f"{mebibytes:.0f}"]
     return " | ".join([*cells, ops.figure(times["xla"])])
 

@@ -17,21 +17,21 @@ Arrays = Sequence[np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """Calls that return `[result]` and `[result, *gradients]`, in the contender's own layouts."""
+    """Calls that return `[result]` and `[result, *gradients]`, in the contender's layouts."""
 
     forward: Callable[[], Any]
     both: Callable[[], Any] | None
-    to_numpy: Callable[[Any], list[np.ndarray]]  # In our layouts.
+    to_numpy: Callable[[Any], list[np.ndarray]]  # Converts those results to our layouts.
     planned_bytes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    op: Callable[..., jax.Array]  # Of the operands, and the keywords that all ops take.
+    op: Callable[..., jax.Array]  # Takes the operands, and the keywords that all ops take.
     operands: Arrays  # The float ones get gradients.
-    multiply_adds: int  # Of the forward pass. Both passes have three times as many.
+    multiply_adds: int  # In the forward pass. Both passes together have three times as many.
     peers: dict[str, Callable[["Workload"], Contender | None]]
-    # Times to print beside the others, of something that computes another result.
+    # Contenders that compute something else. Their times are printed only for scale.
     references: dict[str, Callable[["Workload"], Contender]] = dataclasses.field(
         default_factory=dict
     )
@@ -56,7 +56,7 @@ def normal(*shape: int) -> np.ndarray:
 
 
 def off_the_kinks(pixels: np.ndarray) -> np.ndarray:
-    """At a pixel's centre rounding picks the slope, and correct gradients would differ."""
+    """Moves positions off pixel centres, where rounding decides which derivative a peer gives."""
     return (np.floor(pixels) + np.clip(pixels - np.floor(pixels), 0.01, 0.99)).astype(np.float32)
 
 
@@ -69,8 +69,8 @@ def from_jax(function: Callable[..., jax.Array], workload: Workload) -> Contende
     cotangent, *operands = jax.device_put([workload.cotangent, *workload.operands])
 
     def both(cotangent: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        def of_floats(own: dict[int, jax.Array]) -> jax.Array:
-            return function(*(own.get(i, x) for i, x in enumerate(arrays))).astype(cotangent.dtype)
+        def of_floats(args: dict[int, jax.Array]) -> jax.Array:
+            return function(*(args.get(i, x) for i, x in enumerate(arrays))).astype(cotangent.dtype)
 
         result, pull_back = jax.vjp(of_floats, {i: arrays[i] for i in floats})
         return [result, *pull_back(cotangent)[0].values()]
@@ -93,21 +93,20 @@ def from_torch(
     result_order: Sequence[int] | None = None,
     widen: bool = True,
 ) -> Contender:
-    """`orders` transposes each operand into the peer's own layout, before any timing starts.
+    """Wraps a PyTorch function. `orders` transposes operands into its layouts before timing.
 
-    With `widen`, 16-bit operands become float32 within the call, so sums are as wide as ours.
+    With `widen`, 16-bit operands become float32 inside the timed call, so that the peer accumulates
+    in float32 as we do.
     """
     import torch
 
-    # XLA's default on a GPU, and so every JAX contender's.
+    # Allow TF32, because XLA, and so every JAX contender, uses it by default on a GPU.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
     def to_torch(x: np.ndarray, order: Sequence[int] | None) -> Any:
         x = np.ascontiguousarray(x if order is None else x.transpose(order))
-        is_brain_float = x.dtype == jnp.bfloat16
-        tensor = (
-            torch.tensor(x.astype(np.float32)).bfloat16() if is_brain_float else torch.tensor(x)
-        )
+        is_bfloat16 = x.dtype == jnp.bfloat16
+        tensor = torch.tensor(x.astype(np.float32)).bfloat16() if is_bfloat16 else torch.tensor(x)
         return tensor.to("cuda" if measure.on_gpu() else "cpu")
 
     orders = list(orders) or [None] * len(workload.operands)
@@ -128,11 +127,11 @@ def from_torch(
         return [result.detach(), *torch.autograd.grad(result, leaves, cotangent)]
 
     def to_numpy(results: list[Any]) -> list[np.ndarray]:
-        own_orders = [result_order, *(orders[i] for i in workload.floats)]
+        result_orders = [result_order, *(orders[i] for i in workload.floats)]
         arrays = [x.float().cpu().numpy() for x in results]
         return [
             x if o is None else x.transpose(np.argsort(o))
-            for x, o in zip(arrays, own_orders, strict=False)
+            for x, o in zip(arrays, result_orders, strict=False)
         ]
 
     return Contender(forward, both, to_numpy)
