@@ -1,7 +1,7 @@
 """Builds, tests, sanitizes and times the kernels on this machine's GPU, offline.
 
-Time on a card is scarce. So the steps come in order of their value, each has a limit of its own,
-and all that they print is saved as it comes. See docs/development.md.
+Time on a GPU is scarce, so the most valuable steps run first, each has a time limit, and their
+output is saved as it is printed. See docs/development.md.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def stages(backend, rehearse):
         return Step(name, seconds, [*command, *arguments], {"XLA_FLAGS": flags, **environment})
 
     def bench(seconds, name, *options):
-        """A process each, since a peer that faults takes the device's context with it."""
+        """Each benchmark gets a process, since a peer that faults destroys the GPU context."""
         module = ["tools.simulated", SIMULATOR] * rehearse + ["benchmarks"]
         command = [sys.executable, "-m", *module, name, "--locations", "local", *options]
         return Step(name, seconds, command)
@@ -73,7 +73,7 @@ def stages(backend, rehearse):
     def sanitize(tool, seconds, *tests):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--report-api-errors", "no", "--kernel-name", "kns=jaxdeform"]
-        # Inside XLA's own pool, an access past one buffer lands in another and goes unseen.
+        # Disable XLA's memory pool. In it, an overrun lands in another buffer and goes undetected.
         return pytest(
             *(tool, seconds, *NATIVE_ONLY, "-m", "not slow", "--sample", *tests),
             before=[] if rehearse else sanitizer,
@@ -86,14 +86,15 @@ def stages(backend, rehearse):
     attention = ["attention-encoder", "attention-decoder"]
     others = ["conv-align", "conv-resnet", "aggregate", "geometric", "quadtree", "sample"]
     others += ["volume", "prelu-nhwc"]
-    if rehearse:  # The simulator takes minutes over any but the smallest.
+    if rehearse:  # The simulator takes minutes on all but the smallest workload.
         attention, others = ["attention-decoder"], ["attention-decoder"]
     fast_peers = ["--peers", "deformops|torch"]
     return {
         "build": list(build_steps(rehearse)),
         "test": [
             pytest("kernels", 130, *NATIVE_ONLY, "-m", "not slow", *kernels),
-            # Sampling usually drops a slow test, and one of them is the test that fills a GPU.
+            # The selection of test cases usually drops slow tests, such as the one that fills a
+            # GPU.
             pytest("large problems", 60, *NATIVE_ONLY, "-m", "slow", "--all", *kernels),
         ],
         "bench": [bench(80, name, *fast_peers) for name in attention],
@@ -117,7 +118,7 @@ def stages(backend, rehearse):
             bench(120, name, "--dtype", "float32", "--peers", "xla|JAX")
             for name in dict.fromkeys(attention + others)
         ],
-        # A machine with a GPU has the many cores that others lack.
+        # GPU machines tend to have many CPU cores, so measure thread scaling there too.
         "cpu-scaling": [
             Step(
                 "scaling",
@@ -156,7 +157,7 @@ def main():
     parser.add_argument("--budget", type=float, default=570, help="seconds for all of them")
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
     parser.add_argument("--log", type=Path, default=BUILD / "log.md", help="a file to append to")
-    parser.add_argument("--rehearse", action="store_true", help="with the simulator for the card")
+    parser.add_argument("--rehearse", action="store_true", help="use the simulator, not a GPU")
     arguments = parser.parse_args()
     backend, architectures = ("cuda", {"sm_90"}) if arguments.rehearse else find_gpu()
     known = stages(backend, arguments.rehearse)

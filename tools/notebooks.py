@@ -1,6 +1,6 @@
-"""Executes the notebooks in examples/, and with --save keeps their new outputs.
+"""Executes the notebooks in examples/, and with --save stores their new outputs.
 
-Without --save, those that train for long run only a few steps.
+Without --save, the notebooks that train for a long time run only a few steps.
 """
 
 import argparse
@@ -21,7 +21,7 @@ def main():
     parser.add_argument("names", nargs="*", help="only those whose names contain one of these")
     parser.add_argument("--save", action="store_true")
     arguments = parser.parse_args()
-    # The checkout's Python code, rather than that of the last install.
+    # Import the checkout's Python code, rather than the installed copy.
     os.environ["PYTHONPATH"] = str(ROOT)
     if not arguments.save:
         os.environ["JAXDEFORM_QUICK"] = "1"

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Prints a ROCM_PATH to build with. Where ROCm is absent, it lays out a stand-in in the folder $1:
 # conda-forge's clang, the HIP 7.1 headers that Triton's wheel carries, and an empty runtime library.
-# What that builds shows that the source compiles, and cannot run.
+# A build with the stand-in only shows that the source compiles. It cannot run.
 set -eu
 
 if [ -x "${ROCM_PATH:-/opt/rocm}/bin/hipcc" ]; then

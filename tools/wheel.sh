@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds this platform's wheels and the sdist into dist/, with tools that it keeps in build/wheel.
-# The builds are not isolated, since an isolated one has new paths each time, and misses the cache.
+# Build isolation is off: an isolated build has new paths each time, so it would miss in ccache.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$PWD/build/wheel
@@ -9,7 +9,7 @@ machine=$(uname -m)
 
 command -v micromamba >/dev/null || { echo "Install micromamba to build the wheels." >&2; exit 1; }
 
-# Makes the environment $1 of the packages that follow, unless it was made of those already.
+# Creates the conda environment $1 with the packages that follow, unless it already has that list.
 environment() {
   local folder=$work/$1
   shift
@@ -35,15 +35,15 @@ set_up_linux() {
   # nvcc looks for these names.
   ln -sf "$machine-conda-linux-gnu-gcc" "$bin/gcc"
   ln -sf "$machine-conda-linux-gnu-g++" "$bin/g++"
-  # conda's GCC would write its own folder into each module's search path.
+  # Stop conda's GCC from adding its library folder to each module's RPATH.
   sed -i 's/-rpath [^ }]*//' "$("$bin/gcc" -print-file-name=specs)"
-  # manylinux_2_28's libstdc++ is older than this compiler's, so each module hides a copy.
+  # manylinux_2_28's libstdc++ is older than this compiler's, so link it statically and hide it.
   echo '{ global: PyInit_*; local: *; };' >"$work/exports.map"
   export CXX=$bin/g++ LDFLAGS="-static-libstdc++ -Wl,--version-script=$work/exports.map"
 
   set_up_python 3.12 --group wheel --group cuda
   export CUDA_HOME=$work/python3.12/lib/python3.12/site-packages/nvidia/cu13
-  # Machine code runs on the later GPUs of its major version. sm_110 is only found beside Arm.
+  # A cubin also runs on later GPUs of the same major version. sm_110 exists only on Arm machines.
   local archs=sm_75,sm_80,sm_90,sm_100,sm_120
   [ "$machine" = x86_64 ] || archs=sm_75,sm_80,sm_90,sm_100,sm_110,sm_120
   export JAXDEFORM_GPU=${JAXDEFORM_GPU:-cuda} JAXDEFORM_GPU_ARCHS=${JAXDEFORM_GPU_ARCHS:-$archs}
@@ -62,7 +62,7 @@ set_up_python 3.11 --group build
 
 export PATH=$work/compiler/bin:$tools:$PATH CMAKE_CXX_COMPILER_LAUNCHER=ccache
 export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK="%compiler% --version"
-# By the sources, since nvcc's preprocessed text shows only one architecture's branches.
+# Use ccache's depend mode, since nvcc's preprocessed text shows only one architecture's branches.
 export CCACHE_DEPEND=1
 
 rm -rf "$work/unrepaired" dist/jaxdeform-*

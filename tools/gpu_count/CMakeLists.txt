@@ -9,5 +9,5 @@ set_source_files_properties(runtime.cc PROPERTIES COMPILE_OPTIONS "-isystem;${XL
 target_compile_options(interpreter PRIVATE -Wall -Wextra -Wno-psabi -Werror
   -O3 -fno-semantic-interposition
   $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-march=haswell>
-  # Each float operation is rounded once, in the mode of the moment.
+  # Each float operation must be rounded exactly once, in the current rounding mode.
   -ffp-contract=off -frounding-math -fno-trapping-math -fno-math-errno)

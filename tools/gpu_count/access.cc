@@ -24,7 +24,8 @@ Addresses AddressesOf(const Warp& warp, const Access& access) {
   return Apply<uint64_t>(sum, low, high);
 }
 
-// Also renumbers `addresses` as if each buffer were aligned as on a GPU, which the host's are not.
+// Checks each lane's address against the launch's buffers. It also rebases `addresses` so that each
+// buffer is aligned as on a GPU, since the host's alignment would distort the sector counts.
 void ResolveGlobal(const Warp& warp, const Access& access, Mask lanes, Addresses& addresses,
                    Pointers& pointers) {
   const std::span buffers(warp.launch.buffers, warp.launch.buffer_count);

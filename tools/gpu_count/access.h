@@ -1,4 +1,4 @@
-// Where each lane's access lands. It is checked for bounds and alignment, and counted.
+// Resolves each lane's memory access, checks its bounds and alignment, and counts its traffic.
 #pragma once
 
 #include "operands.h"
@@ -7,7 +7,7 @@ namespace gpu_count {
 
 struct Access {
   enum Space { kGlobal, kShared, kLocal };
-  // A coherent load goes past L1. An increment adds to a word once, for all lanes that name it.
+  // A coherent load bypasses L1. An increment updates a word once for all lanes that address it.
   enum Kind { kLoad, kCoherentLoad, kStore, kAtomic, kIncrement };
 
   // The host's pointer for each of `lanes`.

@@ -9,7 +9,7 @@ namespace {
 using U32 = uint32_t;
 using U64 = uint64_t;
 
-// Any function of three bits, by its truth table, in each bit of a word.
+// Applies the three-input truth table `table` to each bit of a, b and c, as LOP3 does.
 U32 LookUp(U32 table, U32 a, U32 b, U32 c) {
   const auto entry = [&](int i) { return -(table >> i & 1); };
   const auto pick = [](U32 by, U32 set, U32 clear) { return (by & set) | (~by & clear); };

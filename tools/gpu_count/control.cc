@@ -14,7 +14,7 @@ int ConvergenceBarrier(Decoder& d) {
   return std::stoi(name.substr(1));
 }
 
-// Each lane goes to its own `address`, counted from the line `base`.
+// An indirect jump: each lane goes to the address in its register, relative to the line `base`.
 void JumpEach(Warp& warp, Mask lanes, const Operand& address, int base) {
   const auto addresses = Read<int32_t>(warp, address);
   while (lanes) {
@@ -32,7 +32,8 @@ INSTRUCTION(Nothing, "NOP YIELD ENDCOLLECTIVE") {
   return [](Warp&, Mask) {};
 }
 
-// With .DIV, it is taken if some of the named lanes are elsewhere, and with .CONV if none is.
+// With .DIV the branch is taken if some of the named lanes have diverged, and with .CONV if none
+// has.
 INSTRUCTION(Branch, "BRA") {
   const Operand condition = d.OptionalPredicate();
   const int if_apart = d.Choose({"CONV", "DIV"}, -1);
@@ -74,7 +75,7 @@ INSTRUCTION(Exit, "EXIT") {
 
 INSTRUCTION(ExpectConvergence, "BSSY") {
   const int barrier = ConvergenceBarrier(d);
-  Target(d);  // Where the lanes will meet, which BSYNC knows anyway.
+  Target(d);  // The reconvergence point. It is unused, since BSYNC marks the same place.
   return [=](Warp& warp, Mask lanes) { warp.convergence[barrier] = lanes; };
 }
 

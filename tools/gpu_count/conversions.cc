@@ -8,7 +8,7 @@
 namespace gpu_count {
 namespace {
 
-// Takes an integer type, and calls f with a value of it.
+// Consumes the modifier that names an integer type, and calls f with a value of that type.
 template <typename F>
 Action WithInteger(Decoder& d, F f) {
   switch (d.Choose({"S32", "U32", "S64", "U64"}, 0)) {
@@ -37,7 +37,8 @@ INSTRUCTION(IntegerToFloat, "I2F I2FP") {
   });
 }
 
-// It saturates. A NaN gives zero from float to 32 bits, and else only the top bit.
+// The conversion saturates. NaN gives zero from float to a 32-bit integer, and otherwise a value
+// with only the top bit set.
 INSTRUCTION(FloatToInteger, "F2I") {
   d.Ignore({"NTZ"});
   const bool flushes = d.Has("FTZ");

@@ -1,5 +1,5 @@
-// Turns a line into an action. An instruction's definition takes each modifier and operand that it
-// gives a meaning to, and whatever is left over is an error.
+// Decodes a line of SASS into an Action. An instruction's definition consumes each modifier and
+// operand that it implements. Any that is left over is an error, so none is silently ignored.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@
 
 namespace gpu_count {
 
-// Runs on the active lanes whose guard holds, of which there is at least one.
+// Executes an instruction on the active lanes whose guard predicate is true. There is at least one.
 using Action = std::function<void(Warp&, Mask)>;
 
 class Decoder {
@@ -21,19 +21,19 @@ class Decoder {
   Action Decode();
   const std::string& opcode() const { return line_.opcode; }
 
-  // These take modifiers. `Choose` takes the first that is one of `names`, and gives its position.
+  // These consume modifiers. `Choose` consumes the first that is in `names`, and returns its index.
   bool Has(std::string_view name);
   int Choose(std::initializer_list<std::string_view> names, int otherwise = kRequired);
   // Modifiers that change neither values nor what we count.
   void Ignore(std::initializer_list<std::string_view> names);
 
-  // These take the next operand.
+  // These consume the next operand.
   Operand Next();
   Operand Next(Operand::Kind kind);
   bool NextIs(Operand::Kind kind) const;
   bool IsDone() const { return taken_ == line_.operands.size(); }
   int64_t Integer() { return Next(Operand::kInteger).value; }
-  // A predicate that the listing leaves out where it is PT.
+  // Consumes a predicate operand, or returns PT (always true), which the listing omits.
   Operand OptionalPredicate();
 
   template <typename T>
@@ -45,7 +45,7 @@ class Decoder {
     return std::is_same_v<T, bool> ? Next(Operand::kPredicate) : Value(std::is_floating_point_v<T>);
   }
 
-  // Takes a result and then the arguments, for an instruction that is `f` in each lane.
+  // Consumes a destination and the sources, for an instruction that computes `f` in each lane.
   template <typename Result, typename... Arguments, typename F>
   Action Map(F f) {
     const Operand to = Out<Result>();
@@ -74,7 +74,7 @@ bool Define(std::string_view opcodes, Action (*definition)(Decoder&));
   static const bool k##name##IsDefined = Define(opcodes, name); \
   static Action name([[maybe_unused]] Decoder& d)
 
-// What ISETP, FSETP and DSETP have in common. A relation is a bit for each outcome that it accepts.
+// Shared by ISETP, FSETP and DSETP. A relation is the bit mask of the outcomes that satisfy it.
 enum Outcome { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
 inline int Relation(Decoder& d) {

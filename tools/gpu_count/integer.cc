@@ -1,4 +1,4 @@
-// Integer arithmetic. The uniform datapath's instructions, with a U in front, do the same.
+// Integer arithmetic. The uniform datapath's instructions (prefix U) share these definitions.
 #include <algorithm>
 
 #include "decoder.h"
@@ -21,7 +21,7 @@ struct Addend {
   U32 flip, one;
 };
 
-// The predicate that an .X instruction adds, or one that is false.
+// The carry-in predicate of an .X instruction, or constant false for any other.
 Operand CarryIn(Decoder& d, bool extended) {
   if (extended) return d.In<bool>();
   Operand never;
@@ -72,7 +72,7 @@ INSTRUCTION(AddThree, "IADD3 UIADD3") {
 }
 
 INSTRUCTION(MultiplyAdd, "IMAD UIMAD") {
-  d.Ignore({"MOV", "SHL", "IADD"});  // Names for special operands.
+  d.Ignore({"MOV", "SHL", "IADD"});  // Aliases that the listing uses for special operands.
   const bool is_signed = !d.Has("U32"), extended = d.Has("X");
   const bool wide = d.Has("WIDE"), high = d.Has("HI");
   if (!wide && !high) {
@@ -133,7 +133,8 @@ INSTRUCTION(MinMaxOfSum, "VIADDMNMX") {
       [f = Extremum(d)](U32 a, U32 b, U32 c, bool least) { return f(a + b, c, least); });
 }
 
-// With .EX these are the high words, and where they are equal the low words' outcome stands.
+// With .EX the operands are the high words of a 64-bit comparison. If they are equal, the result is
+// that of the low words' comparison.
 INSTRUCTION(CompareIntegers, "ISETP UISETP") {
   const int relation = Relation(d), combination = Combination(d);
   const U32 bias = d.Has("U32") ? 0 : 1u << 31;

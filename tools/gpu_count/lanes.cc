@@ -1,4 +1,4 @@
-// Instructions that tell a lane where it is, or what other lanes hold.
+// Special registers, and warp-level instructions: shuffles, votes, matches and reductions.
 #include <algorithm>
 
 #include "decoder.h"
@@ -25,7 +25,7 @@ std::function<U32(const Warp&, int)> SpecialRegister(const Operand& operand) {
   if (name == "SR_LEMASK") return [](const Warp&, int lane) { return (2u << lane) - 1; };
   if (name == "SR_GTMASK") return [](const Warp&, int lane) { return -(2u << lane); };
   if (name == "SR_GEMASK") return [](const Warp&, int lane) { return -(1u << lane); };
-  // The block's rank in its cluster, of which it is the only one.
+  // The block's rank in its cluster. Clusters have one block here, so it is 0.
   if (name == "SR_CgaCtaId") return [](const Warp&, int) { return 0; };
   throw std::runtime_error("unknown operand " + operand.text);
 }

@@ -1,4 +1,4 @@
-// What machine.py hands to the interpreter. Its structures there have the same fields.
+// The launch that machine.py passes to the interpreter. Keep the structures there in step.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,13 @@ struct Launch {
   int64_t line_count;
   const char* constants;  // Bank 0: the sizes of the launch, and the parameters.
   int64_t constant_bytes;
-  const char* tables;  // Bank 2: the compiler's own, such as jump tables.
+  const char* tables;  // Bank 2: the compiler's constants, such as jump tables.
   int64_t table_bytes;
   const Buffer* buffers;
   int64_t buffer_count;
   int32_t grid[3], block[3];
   int64_t registers, shared_bytes, stack_bytes;
-  int64_t resident_blocks, cache_bytes;  // Of one multiprocessor.
+  int64_t resident_blocks, cache_bytes;  // Per SM.
 };
 
 constexpr int kMessageBytes = 1024;

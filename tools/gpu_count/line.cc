@@ -19,7 +19,8 @@ bool Strip(std::string& text, const std::string& part) {
   return at != text.npos;
 }
 
-// The n of `prefix`n, `last` for `prefix``letter`, and -1 for anything else.
+// Parses a name such as R12: returns n for `prefix` + n, `last` for `prefix` + `letter` (as in RZ),
+// and -1 for anything else.
 int Number(const std::string& text, const std::string& prefix, char letter, int last) {
   if (!text.starts_with(prefix) || text.size() == prefix.size()) return -1;
   const std::string rest = text.substr(prefix.size());

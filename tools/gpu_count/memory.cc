@@ -1,4 +1,4 @@
-// Loads, stores and atomics. A generic address, as LD, ST and ATOM take, must be a global one.
+// Loads, stores and atomics. The generic addresses of LD, ST and ATOM must point to global memory.
 #include "access.h"
 #include "decoder.h"
 #include "halves.h"
@@ -29,7 +29,7 @@ Access::Space SpaceOf(Decoder& d) {
   return Access::kGlobal;
 }
 
-// memcpy of a size that is known only now, without a call.
+// memcpy of a run-time size. The common sizes are constants, so that they compile to plain moves.
 void Copy(void* to, const void* from, int bytes) {
   if (bytes == 16) return void(std::memcpy(to, from, 16));
   if (bytes == 8) return void(std::memcpy(to, from, 8));
@@ -51,7 +51,7 @@ void WriteWords(Warp& warp, const Operand& first, Mask lanes, int bytes,
   }
 }
 
-// What an atomic makes of the old words and the lane's own.
+// An atomic's operation: computes the new words from the old ones and the lane's operand.
 struct Update {
   int bytes;
   std::function<Words(Words, Words)> apply;
@@ -92,7 +92,7 @@ Update UpdateOf(Decoder& d) {
   });
 }
 
-// With .CAST the result says whether it stored. Otherwise it is the old value.
+// With .CAST (`reports`) the result is whether the swap happened. Otherwise it is the old value.
 Action CompareAndSwap(Decoder& d, Access::Space space, const Operand& to, bool reports) {
   d.Ignore({"SPIN"});
   const Access access = {space, Access::kAtomic, Width(d).bytes, d.Next(Operand::kAddress)};

@@ -1,6 +1,6 @@
-// Runs the blocks that one multiprocessor gets, as many at a time as fit on it.
+// Simulates one SM: runs its blocks, with as many resident at a time as the occupancy allows.
 //
-// Their warps take turns, and a turn ends at a global load or a barrier.
+// Warps are scheduled round-robin, and each runs until a global load or a barrier.
 #include <cfenv>
 #include <cstdio>
 #include <memory>
@@ -15,7 +15,7 @@ struct Instruction {
   Action action;
 };
 
-// A line is decoded when a warp first comes to it, whether or not its guard holds.
+// Each line is decoded when a warp first reaches it, even if its guard predicate is false.
 class Program {
  public:
   explicit Program(const Launch& launch) : launch(launch), instructions_(launch.line_count) {}
@@ -64,7 +64,7 @@ class Resident {
     }
   }
 
-  // Gives each warp a turn. Returns whether the block goes on.
+  // Gives each warp a turn. Returns whether any of the block's threads is still running.
   bool Advance(Program& program, Counts* counts) {
     bool can_go_on = false, is_alive = false;
     for (Warp& warp : warps_) {
@@ -117,8 +117,8 @@ void RunBlocks(Program& program, const int64_t* blocks, const int64_t* end, Coun
 
 }  // namespace
 
-// Multiprocessor i runs the blocks from starts[i] up to starts[i + 1]. `counts` has an entry for
-// each line, which is added to. `message` is left as it is unless something goes wrong.
+// SM i runs blocks[starts[i]] up to, but excluding, blocks[starts[i + 1]]. Each line's counts are
+// added to its entry in `counts`. `message` is written only if there is an error.
 extern "C" void gpu_count_run(const Launch* launch, const int64_t* blocks, const int64_t* starts,
                               int64_t multiprocessors, Counts* counts, char* message) {
   std::fenv_t callers;

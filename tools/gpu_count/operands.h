@@ -33,7 +33,7 @@ inline void SetMask(Warp& warp, const Operand& predicate, Mask lanes, Mask value
   warp.predicates[predicate.index] = (warp.predicates[predicate.index] & ~lanes) | (values & lanes);
 }
 
-// The register `step` after `index`. What follows a zero register is zero too.
+// The register `step` places after `index`. For a zero register (RZ or URZ) it is the same one.
 inline int After(int index, int step) {
   return index == kZero || index == kUniformZero ? index : index + step;
 }
@@ -114,7 +114,7 @@ template <typename T>
   }
 }
 
-// f in every lane, active or not, so f must be safe on any bits.
+// Applies f in every lane, including inactive ones, so f must be safe on any input.
 template <typename T, typename F, typename... Arguments>
 Lanes<T> Apply(F f, const Arguments&... arguments) {
   Lanes<T> results;

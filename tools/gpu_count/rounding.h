@@ -1,4 +1,4 @@
-// Directed rounding, by the host's own rounding modes.
+// Directed rounding, implemented with the host's rounding modes.
 #pragma once
 
 #include <cfenv>
@@ -7,7 +7,7 @@
 
 namespace gpu_count {
 
-// Takes the modifier that names a rounding mode, if there is one.
+// Consumes the rounding-mode modifier, if there is one, and makes `action` run in that mode.
 inline Action Rounded(Decoder& d, Action action) {
   const int mode = d.Choose({"RM", "RP", "RZ", "FLOOR", "CEIL", "TRUNC"}, -1);
   if (mode < 0) return action;

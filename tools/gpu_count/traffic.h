@@ -1,4 +1,4 @@
-// What a warp's access to memory costs: sectors, wavefronts, and misses in a model of L1.
+// The cost of a warp's memory access: sectors, wavefronts, and misses in a model of L1.
 #pragma once
 
 #include <array>
@@ -18,18 +18,18 @@ void ForEachLane(Mask lanes, F f) {
   for (; lanes; lanes &= lanes - 1) f(__builtin_ctz(lanes));
 }
 
-// Of one instruction, over all warps. The same fields as `Counts` in machine.py.
+// One instruction's counts, summed over all warps. `Counts` in machine.py has the same fields.
 struct Counts {
   int64_t instructions, wavefronts, load_sectors, l2_sectors, store_sectors, atomic_sectors,
       local_accesses;
 };
 
-// Fully associative, least recently used first out, with lines of four 32-byte sectors.
+// A fully associative LRU cache, with lines of four 32-byte sectors.
 class Cache {
  public:
   explicit Cache(int64_t bytes) : capacity_(bytes / 128) {}
 
-  // Returns those of the line's `sectors`, a bit each, that had to be fetched.
+  // `sectors` is a bit mask of the line's sectors. Returns the mask of those that missed.
   unsigned Load(uint64_t line, unsigned sectors);
 
  private:
@@ -52,12 +52,13 @@ struct Footprint {
   unsigned sectors[kLanes];
 };
 
-// A wavefront moves 128 bytes, so lanes that take 8 or 16 bytes go in halves or quarters of a warp.
-// Each such part takes a wavefront for each of its lines.
+// Models coalescing. A wavefront moves 128 bytes, so 8-byte and 16-byte accesses are issued per
+// half or quarter of a warp. Each such part costs one wavefront per cache line that it touches.
 int GlobalWavefronts(const Addresses& addresses, Mask lanes, int bytes);
 
-// Each part takes as many as its busiest bank has distinct words. Parts are twice as large if
-// neighbouring lanes read the same address. Atomics on one word do not share a wavefront.
+// Models bank conflicts. Each part of the warp costs as many wavefronts as its busiest bank has
+// distinct words. Parts are twice as large if neighbouring lanes read the same address in pairs.
+// Atomics on the same word are serialised rather than broadcast.
 int SharedWavefronts(const Addresses& addresses, Mask lanes, int bytes, bool is_atomic);
 
 }  // namespace gpu_count

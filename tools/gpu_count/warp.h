@@ -1,4 +1,4 @@
-// The state of a warp, and how its lanes part and meet again.
+// The state of a warp, and how its lanes diverge and reconverge.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,7 @@ namespace gpu_count {
 // What memory and registers hold before they are written: a NaN in each float type, and far out of
 // bounds as an index.
 constexpr uint32_t kPoison = 0x7fff7fff;
-// The driver keeps the start of each block's shared memory.
+// The driver reserves this many bytes at the start of each block's shared memory.
 constexpr int kReservedShared = 1024;
 
 struct Block {
@@ -20,7 +20,7 @@ struct Block {
   std::vector<uint32_t> shared;
 };
 
-// Lanes that are at one place in the program, and what they wait for there.
+// A set of lanes at the same instruction, and the barrier that they are waiting for, if any.
 struct Path {
   enum Wait { kNothing, kConvergence, kWarp, kBlock };
 
@@ -33,14 +33,15 @@ struct Path {
 struct Warp {
   Warp(const Launch& launch, Cache& cache, Block& block, int first_thread);
 
-  // These move some of the active lanes.
+  // Each of these takes some of the active lanes, and makes them branch, wait or exit.
   void Jump(Mask lanes, int target);
   void Wait(Mask lanes, Path::Wait wait, uint32_t key);
   void Exit(Mask lanes);
 
-  // Makes a path active, if there is one that can go on.
+  // Activates a parked path that is ready to run. Returns false if there is none.
   bool Resume();
-  // Lets go of all lanes that wait as `like` does, and joins those that are at one place.
+  // Releases all lanes that wait for the same barrier as `like`, and merges those that are at the
+  // same instruction.
   void Release(Path like);
   Mask Waiting(const Path& like) const;
 
@@ -48,7 +49,7 @@ struct Warp {
   Cache& cache;
   Block& block;
   int first_thread;
-  Counts* counts = nullptr;  // Of the instruction that is running.
+  Counts* counts = nullptr;  // The current instruction's counts.
 
   int next = 0;
   Mask active, alive;
@@ -56,7 +57,8 @@ struct Warp {
   bool yields = false;
   Mask convergence[16] = {};
 
-  // A block barrier counts `votes`, and leaves one of the two counts in `barrier_result`.
+  // A block barrier reduces `votes` to their count, or to whether all threads voted, and leaves
+  // that in `barrier_result`.
   enum Reduction { kCount, kAll } reduction = kCount;
   Mask votes = 0;
   uint32_t barrier_result = kPoison;
