@@ -7,25 +7,6 @@
 namespace jaxdeform {
 namespace {
 
-DType DTypeOf(const ffi::AnyBuffer& buffer, std::string_view name) {
-  switch (buffer.element_type()) {
-    case ffi::F32:
-      return DType::kFloat32;
-    case ffi::BF16:
-      return DType::kBFloat16;
-    case ffi::F16:
-      return DType::kFloat16;
-    case ffi::F64:
-      return DType::kFloat64;
-    case ffi::S32:
-      return DType::kInt32;
-    case ffi::PRED:
-      return DType::kBool;
-    default:
-      throw std::invalid_argument(std::string(name) + " has a dtype that no kernel takes");
-  }
-}
-
 std::string Describe(int64_t batch, const Shape& axes) {
   std::string text = "[" + std::to_string(batch);
   for (const int64_t size : axes) text += ", " + std::to_string(size);
@@ -44,12 +25,6 @@ void ForEachName(std::string_view names, size_t count, F f) {
   Require(names.empty() && position == count, "the buffers and their names differ in number");
 }
 
-template <typename T>
-T Unwrap(const ffi::ErrorOr<T>& buffer) {
-  Require(buffer.has_value(), "operands and results must be arrays");
-  return *buffer;
-}
-
 int64_t CheckedSize(int64_t size, int64_t minimum, std::string_view name) {
   Require(size >= minimum && size <= std::numeric_limits<int32_t>::max(),
           "attribute " + std::string(name) + " is out of range");
@@ -62,32 +37,30 @@ void Require(bool condition, std::string_view message) {
   if (!condition) throw std::invalid_argument(std::string(message));
 }
 
-Tensor::Tensor(std::string_view name, const ffi::AnyBuffer& buffer, int64_t batch_rank)
-    : name_(name),
-      array_{buffer.untyped_data(), DTypeOf(buffer, name), int64_t(buffer.element_count())} {
-  const auto dimensions = buffer.dimensions();
-  if (array_.size == 0 || batch_rank > int64_t(dimensions.size())) {
-    throw std::invalid_argument(std::string(name) + " is empty, or has too few axes");
+Tensor::Tensor(std::string_view name, const RawBuffer& buffer, int64_t batch_rank)
+    : name_(name), array_{buffer.data, buffer.dtype, 1} {
+  for (const int64_t size : buffer.shape) array_.size *= size;
+  if (array_.size == 0 || batch_rank > int64_t(buffer.shape.size())) {
+    throw std::invalid_argument(name_ + " is empty, or has too few axes");
   }
-  batch_axes_.assign(dimensions.begin(), dimensions.begin() + batch_rank);
+  batch_axes_.assign(buffer.shape.begin(), buffer.shape.begin() + batch_rank);
   for (const int64_t size : batch_axes_) batch_ *= size;
-  axes_.assign(dimensions.begin() + batch_rank, dimensions.end());
+  axes_.assign(buffer.shape.begin() + batch_rank, buffer.shape.end());
 }
 
 Array Tensor::Typed(DType dtype, int64_t batch, const Shape& axes) const {
   if (!array_) return {};
   if (array_.dtype != dtype)
-    throw std::invalid_argument(std::string(name_) + " has the wrong dtype");
+    throw std::invalid_argument(name_ + " has the wrong dtype");
   if (batch_ != batch || axes_ != axes) {
-    throw std::invalid_argument(std::string(name_) + " must have shape " + Describe(batch, axes) +
+    throw std::invalid_argument(name_ + " must have shape " + Describe(batch, axes) +
                                 " with its batch flattened, got " + Describe(batch_, axes_));
   }
   return array_;
 }
 
 Array Tensor::Floats(int64_t batch, const Shape& axes) const {
-  const bool is_float = array_.dtype != DType::kInt32 && array_.dtype != DType::kBool;
-  return Typed(is_float ? array_.dtype : DType::kFloat32, batch, axes);
+  return Typed(IsFloat(array_.dtype) ? array_.dtype : DType::kFloat32, batch, axes);
 }
 
 Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
@@ -98,7 +71,7 @@ Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
   const auto close_gap = [&] {
     if (repeats == 1) return;
     Require(broadcast.gap_count < Broadcast::kMaxGaps,
-            std::string(name_) + " is broadcast along too many separate batch axes");
+            name_ + " is broadcast along too many separate batch axes");
     broadcast.gaps[broadcast.gap_count++] = {Divisor(std::exchange(repeats, 1)), Divisor(inner)};
   };
   for (size_t axis = 0; axis < batch_axes_.size(); ++axis) {
@@ -106,8 +79,8 @@ Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
     if (batch_axes_[axis] == 1) {
       repeats *= size;
     } else {
-      Require(batch_axes_[axis] == size, std::string(name_) + " must have a batch shape that " +
-                                             "broadcasts to that of " + std::string(whole.name_));
+      Require(batch_axes_[axis] == size, name_ + " must have a batch shape that " +
+                                             "broadcasts to that of " + whole.name_);
       close_gap();
     }
     inner /= size;
@@ -116,24 +89,26 @@ Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
   return broadcast;
 }
 
-Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
-    : attributes_(attributes) {
+Call::Call(Target called, const std::vector<RawBuffer>& operands,
+           const std::vector<RawBuffer>& results, Attributes given)
+    : target(called), attributes(std::move(given)) {
   const int64_t batch_rank = Size("batch_rank", 0);
   const auto add_operand = [&](std::string_view name, size_t i) {
-    const ffi::AnyBuffer buffer = Unwrap(operands.get<ffi::AnyBuffer>(i));
-    const auto axes = buffer.dimensions();
+    const Shape& shape = operands[i].shape;
     const size_t suffix = name.find("_as_shape");
-    if (suffix != name.npos && int64_t(axes.size()) > batch_rank) {
-      lists_[name.substr(0, suffix)].assign(axes.begin() + batch_rank + 1, axes.end());
+    if (suffix != name.npos && int64_t(shape.size()) > batch_rank) {
+      attributes[std::string(name.substr(0, suffix))] =
+          Shape(shape.begin() + batch_rank + 1, shape.end());
     } else {
-      operands_.emplace_back(name, buffer, batch_rank);
+      operands_.emplace_back(name, operands[i], batch_rank);
     }
   };
   const auto add_result = [&](std::string_view name, size_t i) {
-    results_.emplace_back(name, *Unwrap(results.get<ffi::AnyBuffer>(i)), batch_rank);
+    results_.emplace_back(name, results[i], batch_rank);
   };
-  ForEachName(Attribute<std::string_view>("operands"), operands.size(), add_operand);
-  ForEachName(Attribute<std::string_view>("results"), results.size(), add_result);
+  // Copies, since an operand may overwrite any attribute.
+  ForEachName(std::string(Attribute<std::string>("operands")), operands.size(), add_operand);
+  ForEachName(std::string(Attribute<std::string>("results")), results.size(), add_result);
 }
 
 Tensor Call::Find(const std::vector<Tensor>& tensors, std::string_view name, bool required) const {
@@ -151,7 +126,7 @@ void Call::RequireAllRead() const {
     for (const Tensor& tensor : *tensors) {
       if (std::find(read_.begin(), read_.end(), &tensor) != read_.end()) continue;
       throw std::invalid_argument(std::string(tensors == &operands_ ? "operand " : "result ") +
-                                  std::string(tensor.name()) +
+                                  tensor.name() +
                                   " is unknown to this call, or is named twice");
     }
   }
@@ -163,7 +138,10 @@ Tensor Call::OptionalOperand(std::string_view name) const { return Find(operands
 Tensor Call::OptionalResult(std::string_view name) const { return Find(results_, name, false); }
 
 int64_t Call::Size(std::string_view name, int64_t minimum) const {
-  if (lists_.count(name)) return int32_t(Sizes(name, 1, minimum)[0]);
+  const auto found = attributes.find(name);
+  if (found != attributes.end() && std::holds_alternative<Shape>(found->second)) {
+    return int32_t(Sizes(name, 1, minimum)[0]);
+  }
   return CheckedSize(Attribute<int64_t>(name), minimum, name);
 }
 
@@ -177,10 +155,8 @@ Point<uint32_t> Call::Sizes(std::string_view name, int rank, int64_t minimum) co
 }
 
 std::vector<int32_t> Call::List(std::string_view name, int64_t minimum) const {
-  using List = ffi::Span<const int64_t>;
-  const auto shape = lists_.find(name);
   std::vector<int32_t> sizes;
-  for (const int64_t size : shape == lists_.end() ? Attribute<List>(name) : List(shape->second)) {
+  for (const int64_t size : Attribute<Shape>(name)) {
     sizes.push_back(CheckedSize(size, minimum, name));
   }
   return sizes;

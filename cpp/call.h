@@ -7,29 +7,35 @@
 //
 // Sizes that are symbolic when a program is exported cannot be an attribute. They come as the shape
 // of an empty operand, [batch..., 0, sizes...], whose name is the attribute's with "_as_shape".
+//
+// A call says nothing of kernels. Its only scratch is the result "workspace", of any size, and the
+// planner picks the best plan that fits. The optional attribute "hint" can steer that choice.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
-#include "kernels/array.h"
-#include "kernels/broadcast.h"
-#include "kernels/geometry.h"
-#include "xla/ffi/api/ffi.h"
+#include "kernels/plans.h"
+#include "kernels/sampling.h"
 
 namespace jaxdeform {
 
-namespace ffi = xla::ffi;
-
-// Python refuses a module of another revision than its own, in jaxdeform/_core/backends.py. Raise
-// both whenever it comes to rely on something new: a target, an operand or a corrected result.
-constexpr int kRevision = 5;
-
 using Shape = std::vector<int64_t>;
+
+struct RawBuffer {
+  void* data;
+  DType dtype;
+  Shape shape;
+};
+
+using AttributeValue = std::variant<bool, int64_t, double, std::string, Shape>;
+using Attributes = std::map<std::string, AttributeValue, std::less<>>;
 
 void Require(bool condition, std::string_view message);
 
@@ -37,17 +43,17 @@ void Require(bool condition, std::string_view message);
 class Tensor {
  public:
   Tensor() = default;
-  Tensor(std::string_view name, const ffi::AnyBuffer& buffer, int64_t batch_rank);
+  Tensor(std::string_view name, const RawBuffer& buffer, int64_t batch_rank);
 
   explicit operator bool() const { return bool(array_); }
-  std::string_view name() const { return name_; }
+  const std::string& name() const { return name_; }
   int64_t batch() const { return batch_; }
   const Array& unchecked() const { return array_; }
 
   // The axes after the batch.
   template <size_t kRank>
   std::array<int64_t, kRank> Axes() const {
-    Require(axes_.size() == kRank, std::string(name_) + " has the wrong number of axes");
+    Require(axes_.size() == kRank, name_ + " has the wrong number of axes");
     std::array<int64_t, kRank> axes = {};
     std::copy_n(axes_.begin(), kRank, axes.begin());
     return axes;
@@ -60,15 +66,23 @@ class Tensor {
   Broadcast BroadcastTo(const Tensor& whole) const;
 
  private:
-  std::string_view name_;
+  std::string name_;
   Array array_;
   int64_t batch_ = 1;
   Shape batch_axes_, axes_;
 };
 
+// A target's name is jaxdeform_<cpu or gpu>_<op>_<direction>_v<version>.
+struct Target {
+  std::string_view op;
+  Direction direction;
+  int version;
+};
+
 class Call {
  public:
-  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+  Call(Target target, const std::vector<RawBuffer>& operands, const std::vector<RawBuffer>& results,
+       Attributes attributes);
 
   // The first two throw if the buffer is left out.
   Tensor Operand(std::string_view name) const;
@@ -82,43 +96,35 @@ class Call {
   // Throws if any buffer has not been asked for. Handlers call it before they run a kernel.
   void RequireAllRead() const;
 
-  bool HasAttribute(std::string_view name) const { return attributes_.contains(name); }
+  bool Has(std::string_view name) const { return attributes.count(name) != 0; }
 
   template <typename T>
-  T Attribute(std::string_view name) const {
-    const ffi::ErrorOr<T> value = attributes_.get<T>(name);
-    Require(value.has_value(), "attribute " + std::string(name) + " is missing or mistyped");
-    return *value;
+  const T& Attribute(std::string_view name) const {
+    const auto found = attributes.find(name);
+    if (found != attributes.end() && std::holds_alternative<T>(found->second)) {
+      return std::get<T>(found->second);
+    }
+    throw std::invalid_argument("attribute " + std::string(name) + " is missing or mistyped");
   }
+
+  // False if it is left out.
+  bool Flag(std::string_view name) const { return Has(name) && Attribute<bool>(name); }
+  Hint hint() const { return Has("hint") ? Hint(Attribute<std::string>("hint")) : Hint(); }
 
   // Integer attributes, each at least `minimum` and below 2^31.
   int64_t Size(std::string_view name, int64_t minimum = 1) const;
   Point<uint32_t> Sizes(std::string_view name, int rank, int64_t minimum = 1) const;
   std::vector<int32_t> List(std::string_view name, int64_t minimum = 1) const;
 
+  // The adapters in cpp/released rewrite these two.
+  Target target;
+  Attributes attributes;
+
  private:
   Tensor Find(const std::vector<Tensor>& tensors, std::string_view name, bool required) const;
 
-  ffi::Dictionary attributes_;
   std::vector<Tensor> operands_, results_;
-  std::map<std::string_view, Shape> lists_;  // By the name of the attribute that each stands for.
   mutable std::vector<const Tensor*> read_;
 };
-
-// Runs body(call), and turns what it throws into an error for XLA to raise.
-template <typename Body>
-ffi::Error Guarded(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   ffi::Dictionary attributes, Body body) {
-  try {
-    body(Call(operands, results, attributes));
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("jaxdeform: ") + error.what());
-  } catch (const std::bad_alloc&) {
-    return {ffi::ErrorCode::kResourceExhausted, "jaxdeform: out of memory for working buffers"};
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(std::string("jaxdeform: ") + error.what());
-  }
-}
 
 }  // namespace jaxdeform

@@ -12,26 +12,19 @@ inline const std::vector<const Kernels*> kSupported = SupportedKernels();
 inline std::atomic<size_t> chosen{kSupported.size() - 1};
 
 // Rows of 24, 40... channels are whole vectors for AVX2, and would be padded for AVX-512.
-inline const Kernels& KernelsFor(int64_t channels) {
+inline const Kernels& KernelsFor(int64_t channels, const Hint& hint) {
   const size_t widest = chosen;
+  for (size_t i = 0; i <= widest; ++i) {
+    if (hint.Word("isa") == kSupported[i]->name) return *kSupported[i];
+  }
   const bool prefers_narrower =
       kSupported[widest]->float_lanes == 16 && channels > 16 && channels % 16 == 8;
   return *kSupported[widest - prefers_narrower];
 }
 
-template <SamplingReader* kRead, int kVersion>
-void Sample(const Threads& threads, const Call& call) {
-  const auto [problem, map, gradients, is_backward, tangents] = kRead(call, kVersion);
-  call.RequireAllRead();
-  const Kernels& kernels = KernelsFor(problem.channels);
-  is_backward ? kernels.sampling_backward(threads, problem, map, gradients)
-              : kernels.sampling_forward(threads, problem, map, tangents);
-}
-
-template <int kVersion>
-void Convolve(const Threads& threads, const Call& call) {
-  const auto [columns, map, gradients, is_backward, tangents] =
-      ReadColumnsWithoutVectors(call, kVersion);
+inline Convolution ReadConvolution(const Call& call) {
+  const SamplingPass pass = ReadColumnsWithoutVectors(call);
+  const Sampling& columns = pass.problem;
   const Tensor kernel = call.Operand("kernel");
   const int64_t groups = call.Size("feature_groups"), features = kernel.Axes<3>()[2];
   const int64_t channels = columns.heads * columns.channels;
@@ -39,41 +32,48 @@ void Convolve(const Threads& threads, const Call& call) {
           "attribute feature_groups must divide the channels and the features");
   Require(columns.batch % kernel.batch() == 0, "kernel's batch must divide data's");
   const Shape kernel_axes = {columns.samples, channels / groups, features};
-  const Convolution problem = {
-      columns,
-      std::get<Window>(map),
-      kernel.batch(),
-      groups,
-      features,
-      kernel.Floats(kernel.batch(), kernel_axes),
-      OutputOrCotangent(call).Floats(columns.batch, {columns.queries, features})};
-  const Array kernel_gradient =
-      is_backward ? call.OptionalResult("kernel_grad").Floats(kernel.batch(), kernel_axes)
-                  : Array{};
+  const Tensor kernel_gradient =
+      pass.direction == Direction::kBackward ? call.OptionalResult("kernel_grad") : Tensor();
+  return {pass,
+          kernel.batch(),
+          groups,
+          features,
+          kernel.Floats(kernel.batch(), kernel_axes),
+          OutputOrCotangent(call).Floats(columns.batch, {columns.queries, features}),
+          kernel_gradient.Floats(kernel.batch(), kernel_axes)};
+}
+
+inline void Run(const Threads& threads, const Call& call) {
+  const Hint hint = call.hint();
+  if (call.target.op == "prelu") return KernelsFor(0, hint).prelu(threads, ReadPrelu(call));
+  if (call.target.op == "deform_conv") {
+    const Convolution problem = ReadConvolution(call);
+    call.RequireAllRead();
+    return KernelsFor(problem.columns.problem.channels, hint).convolve(threads, problem);
+  }
+  const SamplingPass pass = ReadSampling(call);
   call.RequireAllRead();
-  const Kernels& kernels = KernelsFor(columns.channels);
-  is_backward ? kernels.convolution_backward(threads, problem, {gradients, kernel_gradient})
-              : kernels.convolution_forward(threads, problem, tangents);
+  KernelsFor(pass.problem.channels, hint).sample(threads, pass, hint);
 }
 
-inline void Rectify(const Threads& threads, const Call& call) {
-  kSupported[chosen]->prelu(threads, ReadPrelu(call));
-}
-
-using Runner = void (*)(const Threads&, const Call&);
-template <Runner kRunner>
-constexpr std::integral_constant<Runner, kRunner> kConstant;
-
-// Calls f(op, version, its Runner as a constant).
-template <typename F>
-void ForEachRunner(F f) {
-  ForEachSamplingOp([&](const char* op, auto version, auto reader) {
-    f(op, version, kConstant<Sample<reader, version>>);
-  });
-  f("deform_conv", 1, kConstant<Convolve<1>>);
-  f("deform_conv", 2, kConstant<Convolve<2>>);
-  f("deform_conv", 3, kConstant<Convolve<3>>);
-  f("prelu", 1, kConstant<Rectify>);
+// The plan that Run would follow on a pool of so many threads.
+inline PlanDescription Describe(const Call& call, int threads) {
+  const Hint hint = call.hint();
+  PlanDescription plan = {"prelu"};
+  int64_t channels = 0;
+  if (call.target.op == "deform_conv") {
+    channels = ReadConvolution(call).columns.problem.channels;
+    plan = {"convolution"};
+  } else if (call.target.op != "prelu") {
+    const SamplingPass pass = ReadSampling(call);
+    channels = pass.problem.channels;
+    plan = KernelsFor(channels, hint).describe_sampling(Threads(threads, nullptr), pass, hint);
+  }
+  // The narrowest of three instruction sets never wins.
+  std::vector<std::string> sets;
+  for (size_t i = chosen > 1; i <= chosen; ++i) sets.push_back(kSupported[i]->name);
+  plan.Add("isa", KernelsFor(channels, hint).name, sets);
+  return plan;
 }
 
 }  // namespace jaxdeform::cpu

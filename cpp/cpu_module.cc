@@ -1,18 +1,14 @@
 // jaxdeform._cpu: the CPU kernels as XLA FFI handlers.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include <mutex>
 #include <utility>
 
 #include "cpp/cpu_calls.h"
+#include "cpp/module.h"
+#include "cpp/released/targets.h"
 #include "kernels/cpu/memory.h"
 
 namespace jaxdeform::cpu {
 namespace {
-
-namespace nb = nanobind;
 
 // For tests: if positive, work is split for this many threads, however small it is.
 std::atomic<int> forced_threads{0};
@@ -27,51 +23,33 @@ Threads::Loops TakeLoops() {
   return std::exchange(modelled_loops, {});
 }
 
-template <Runner Run>
-XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
-  static auto* handler =
-      ffi::Ffi::Bind()
-          .Ctx<ffi::ThreadPool>()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To([](ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                 ffi::Dictionary attributes) {
-            return Guarded(operands, results, attributes, [&](const Call& call) {
-              for (const Tensor& result : call.results()) {
-                AdviseHugePages(result.unchecked().data, result.unchecked().bytes());
-              }
-              if (const int count = modelled_threads; count > 0) {
-                const std::lock_guard lock(model_mutex);
-                return Run(Threads::Modelled(count, modelled_loops), call);
-              }
-              const auto schedule = [&](std::function<void()> task) {
-                pool.Schedule(std::move(task));
-              };
-              const int forced = forced_threads;
-              Run(forced > 0 ? Threads(forced, schedule, /*is_forced=*/true)
-                             : Threads(pool.num_threads(), schedule),
-                  call);
-            });
-          })
-          .release();
-  return handler->Call(frame);
-}
+struct Backend {
+  using Context = ffi::ThreadPool;
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {};
+  static constexpr auto& kReleased = released::kCpuTargets;
+  static constexpr auto Describe = cpu::Describe;
 
-nb::dict Handlers() {
-  nb::dict handlers;
-  ForEachRunner([&](const char* op, int version, auto runner) {
-    XLA_FFI_Handler* const handler = Handle<decltype(runner)::value>;
-    handlers[nb::make_tuple(op, version)] = nb::capsule(reinterpret_cast<void*>(handler));
-  });
-  return handlers;
-}
+  static void Run(ffi::ThreadPool pool, Call call) {
+    if (call.target.version < kVersion) released::Upgrade(call);
+    for (const Tensor& result : call.results()) {
+      AdviseHugePages(result.unchecked().data, result.unchecked().bytes());
+    }
+    if (const int count = modelled_threads; count > 0) {
+      const std::lock_guard lock(model_mutex);
+      return cpu::Run(Threads::Modelled(count, modelled_loops), call);
+    }
+    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    const int forced = forced_threads;
+    cpu::Run(forced > 0 ? Threads(forced, schedule, /*is_forced=*/true)
+                        : Threads(pool.num_threads(), schedule),
+             call);
+  }
+};
 
 }  // namespace
 
 NB_MODULE(_cpu, module) {
-  module.attr("revision") = kRevision;
-  module.def("handlers", Handlers);
+  Module<Backend>::Define(module);
   module.def("force_threads", [](int count) { forced_threads = count; });
   module.def("model_threads", [](int count) { modelled_threads = count; });
   module.def("take_loops", TakeLoops);

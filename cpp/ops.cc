@@ -6,28 +6,37 @@
 namespace jaxdeform {
 namespace {
 
+bool IsBackward(const Call& call) { return call.target.direction == Direction::kBackward; }
+
 // A result that only a backward pass has.
-Tensor Gradient(const Call& call, std::string_view name) {
-  return call.OptionalOperand("cotangent") ? call.OptionalResult(name) : Tensor();
+Tensor Gradient(const Call& call, const std::string& name) {
+  return IsBackward(call) ? call.OptionalResult(name + "_grad") : Tensor();
 }
 
-// The operand `name`, if this is a tangent pass that has it. It must be like `primal`.
-Array Tangent(const Call& call, std::string_view name, Array primal, int64_t batch,
-              const Shape& axes) {
-  if (!primal || call.OptionalOperand("cotangent")) return {};
-  return call.OptionalOperand(name).Typed(primal.dtype, batch, axes);
+// An operand that only a tangent pass has.
+Tensor Tangent(const Call& call, const std::string& name) {
+  const bool is_tangent = call.target.direction == Direction::kTangent;
+  return is_tangent ? call.OptionalOperand(name + "_tangent") : Tensor();
+}
+
+// Reads the gradient or the tangent of an operand that has been read already.
+void ReadDerivatives(const Call& call, const std::string& name, const Array& operand,
+                     const Shape& axes, Array SamplingDerivatives::*member, SamplingPass& pass) {
+  const int64_t batch = pass.problem.batch;
+  pass.gradients.*member = Gradient(call, name).Floats(batch, axes);
+  if (operand) pass.tangents.*member = Tangent(call, name).Typed(operand.dtype, batch, axes);
 }
 
 // The data and its derivatives, which all sampling calls have in common.
-SamplingCall ReadData(const Call& call) {
+SamplingPass ReadData(const Call& call) {
   const Tensor data = call.Operand("data");
   const auto [rows, heads, channels] = data.Axes<3>();
   Require(rows <= std::numeric_limits<int32_t>::max(), "data must have fewer than 2^31 rows");
   Require(heads * channels <= std::numeric_limits<uint32_t>::max(),
           "a row of data must have fewer than 2^32 elements");
-  SamplingCall read = {};
-  read.is_backward = bool(call.OptionalOperand("cotangent"));
-  Sampling& problem = read.problem;
+  SamplingPass pass = {};
+  pass.direction = call.target.direction;
+  Sampling& problem = pass.problem;
   const Tensor coordinates = call.Operand("coordinates");
   problem.batch = coordinates.batch();
   problem.rows = rows;
@@ -36,28 +45,25 @@ SamplingCall ReadData(const Call& call) {
   const Shape axes = {rows, heads, channels};
   problem.data = data.Floats(data.batch(), axes);
   problem.data_example = data.BroadcastTo(coordinates);
-  const Tensor derivative =
-      read.is_backward ? call.OptionalResult("data_grad") : call.OptionalOperand("data_tangent");
+  const Tensor derivative = IsBackward(call) ? Gradient(call, "data") : Tangent(call, "data");
   problem.derivative_example = derivative.BroadcastTo(coordinates);
-  if (read.is_backward) {
-    read.gradients.data = derivative.Floats(derivative.batch(), axes);
+  if (IsBackward(call)) {
+    pass.gradients.data = derivative.Floats(derivative.batch(), axes);
   } else {
-    read.tangents.data = derivative.Typed(problem.data.dtype, derivative.batch(), axes);
+    pass.tangents.data = derivative.Typed(problem.data.dtype, derivative.batch(), axes);
   }
-  return read;
+  return pass;
 }
 
-void ReadWeights(const Call& call, const Shape& axes, SamplingCall& read) {
-  read.problem.weights = call.OptionalOperand("weights").Floats(read.problem.batch, axes);
-  read.gradients.weights = Gradient(call, "weights_grad").Floats(read.problem.batch, axes);
-  read.tangents.weights =
-      Tangent(call, "weights_tangent", read.problem.weights, read.problem.batch, axes);
+void ReadWeights(const Call& call, const Shape& axes, SamplingPass& pass) {
+  pass.problem.weights = call.OptionalOperand("weights").Floats(pass.problem.batch, axes);
+  ReadDerivatives(call, "weights", pass.problem.weights, axes, &SamplingDerivatives::weights, pass);
 }
 
 // Samples laid out as [Q, H, N], with a coordinate for each axis.
-SamplingCall ReadPoints(const Call& call, bool integers = false) {
-  SamplingCall read = ReadData(call);
-  Sampling& problem = read.problem;
+SamplingPass ReadPoints(const Call& call, bool integers = false) {
+  SamplingPass pass = ReadData(call);
+  Sampling& problem = pass.problem;
   const Tensor coordinates = call.Operand("coordinates");
   const auto [queries, heads, samples, rank] = coordinates.Axes<4>();
   Require(rank <= kMaxRank, "coordinates must have one to three axes");
@@ -67,62 +73,103 @@ SamplingCall ReadPoints(const Call& call, bool integers = false) {
   const Shape axes = {queries, problem.heads, samples, rank};
   problem.coordinates = integers ? coordinates.Typed(DType::kInt32, problem.batch, axes)
                                  : coordinates.Floats(problem.batch, axes);
-  read.gradients.coordinates = Gradient(call, "coordinates_grad").Floats(problem.batch, axes);
-  read.tangents.coordinates =
-      Tangent(call, "coordinates_tangent", problem.coordinates, problem.batch, axes);
-  ReadWeights(call, {queries, problem.heads, samples}, read);
-  return read;
+  ReadDerivatives(call, "coordinates", problem.coordinates, axes, &SamplingDerivatives::coordinates,
+                  pass);
+  ReadWeights(call, {queries, problem.heads, samples}, pass);
+  return pass;
 }
 
 // The last step of reading any sampling but a fused convolution's.
-SamplingCall WithVectors(const Call& call, SamplingCall read) {
-  Sampling& problem = read.problem;
-  Require(CornersOf(read.map) > 1 || !(read.gradients.coordinates || read.tangents.coordinates),
+SamplingPass WithVectors(const Call& call, SamplingPass pass) {
+  Sampling& problem = pass.problem;
+  Require(CornersOf(pass.map) > 1 || !(pass.gradients.OfLocations() || pass.tangents.OfLocations()),
           "rounded coordinates have no gradient or tangent");
   problem.vectors = OutputOrCotangent(call).Typed(
       problem.data.dtype, problem.batch,
       {problem.queries * problem.VectorsPerQuery(), problem.heads, problem.channels});
-  return read;
+  return pass;
+}
+
+// Says which level each sample reads, from the number of points in each.
+void AssignSamples(const std::vector<int32_t>& points, Levels& map) {
+  Require(points.size() <= Levels::kMaxStatic, "an attribute describes too many levels");
+  int64_t end = 0;
+  for (const int32_t count : points) {
+    for (int64_t n = end; n < Min(end + count, Levels::kListedSamples); ++n) {
+      map.level_of[n] = map.count;
+    }
+    map.levels[map.count++].end_sample = end += count;
+  }
+  Require(end == map.samples && end <= INT32_MAX, "the levels must have a point for each sample");
 }
 
 // The attribute "levels" has, for each, its sizes, its start and its number of points.
 void ReadStaticLevels(const Call& call, Levels& map) {
   const std::vector<int32_t> numbers = call.List("levels", 0);
-  const size_t length = map.rank + 2, count = numbers.size() / length;
-  Require(numbers.size() == count * length && count <= Levels::kMaxStatic,
-          "attribute levels has the wrong length");
-  int64_t end = 0;
-  for (size_t i = 0; i < count; ++i) {
+  const size_t length = map.rank + 2;
+  Require(numbers.size() % length == 0, "attribute levels has the wrong length");
+  std::vector<int32_t> points;
+  for (size_t i = length - 1; i < numbers.size(); i += length) points.push_back(numbers[i]);
+  AssignSamples(points, map);
+  for (int i = 0; i < map.count; ++i) {
     const int32_t* const level = &numbers[i * length];
-    end += level[map.rank + 1];
-    Require(map.Fits(level, map.rank) && end <= INT32_MAX, "attribute levels must lie inside data");
+    Require(map.Fits(level, map.rank), "attribute levels must lie inside data");
     for (int axis = 0; axis < map.rank; ++axis) map.levels[i].size[axis] = level[axis];
     map.levels[i].start = level[map.rank];
-    map.levels[i].end_sample = end;
-    for (int64_t n = end - level[map.rank + 1]; n < Min(end, Levels::kListedSamples); ++n) {
-      map.level_of[n] = i;
-    }
   }
-  Require(end == map.samples, "attribute levels must have a point for each sample");
 }
 
-SamplingCall ReadLevels(const Call& call, int version, Levels::Rule rule) {
-  SamplingCall read = ReadPoints(call, rule == Levels::kIntegers);
-  Sampling& problem = read.problem;
+const int32_t* ReadFirstQuery(const Call& call, int64_t batch) {
+  return call.OptionalOperand("first_query").Typed(DType::kInt32, batch, {1}).As<int32_t>();
+}
+
+// The levels are either the attribute "levels", or the operand "table" with the optional attribute
+// "points_per_level".
+SamplingPass ReadLevels(const Call& call, Levels::Rule rule) {
+  SamplingPass pass = ReadPoints(call, rule == Levels::kIntegers);
+  Sampling& problem = pass.problem;
   problem.mask = call.OptionalOperand("mask").Typed(DType::kBool, problem.batch, {problem.queries});
   Levels map = {};
   map.rank = problem.rank;
   map.rule = rule;
   map.samples = problem.samples;
   map.rows = problem.rows;
-  if (const Tensor table = version == 1 ? call.Operand("table") : call.OptionalOperand("table")) {
+  map.first_query = ReadFirstQuery(call, problem.batch);
+  if (const Tensor table = call.OptionalOperand("table")) {
     map.table =
         table.Typed(DType::kInt32, problem.batch, {map.samples, map.rank + 1}).As<int32_t>();
+    if (call.Has("points_per_level")) AssignSamples(call.List("points_per_level", 0), map);
   } else {
     ReadStaticLevels(call, map);
   }
-  read.map = map;
-  return WithVectors(call, read);
+  pass.map = map;
+  return pass;
+}
+
+// Fused attention, whose coordinates are offsets from references and whose weights are logits.
+SamplingPass WithReferences(const Call& call, SamplingPass pass) {
+  Sampling& problem = pass.problem;
+  const Levels& map = std::get<Levels>(pass.map);
+  const Tensor tensor = call.Operand("references");
+  const auto [queries, count, width] = tensor.Axes<3>();
+  References& references = problem.references;
+  references.are_boxes = width == 2 * problem.rank;
+  references.are_anchors = call.Flag("anchors");
+  Require(problem.weights && map.count > 0, "fused attention needs weights and points_per_level");
+  Require((count == 1 || count == map.count || references.are_anchors) && count <= 1 << 16,
+          "references must be one for each level, or one for all");
+  references.count = Divisor(count);
+  references.width = references.are_boxes ? width : problem.rank;
+  const Shape axes = {problem.queries, count, references.width};
+  references.array = tensor.Floats(problem.batch, axes);
+  for (int level = 0; level < map.count; ++level) {
+    const int64_t points = map.levels[level].end_sample - map.FirstSample(level);
+    references.box_scales[level] = call.Attribute<double>("offset_scale") / Max(points, 1);
+  }
+  ReadDerivatives(call, "references", references.array, axes, &SamplingDerivatives::references,
+                  pass);
+  problem.weights_are_logits = true;
+  return pass;
 }
 
 void ReadImage(const Call& call, const Sampling& problem, Image& map) {
@@ -136,33 +183,24 @@ void ReadImage(const Call& call, const Sampling& problem, Image& map) {
   Require(pixels == problem.rows, "attribute image must give the number of rows of data");
 }
 
-SamplingCall ReadWindow(const Call& call, int version, VectorPer vector_per) {
-  SamplingCall read = ReadPoints(call);
-  read.problem.layout.vector_per = vector_per;
+SamplingPass ReadWindow(const Call& call, VectorPer vector_per) {
+  SamplingPass pass = ReadPoints(call);
+  pass.problem.layout.vector_per = vector_per;
   Window map = {};
-  ReadImage(call, read.problem, map);
-  if (version == 1) {
-    Require(map.rank == 2, "coordinates must have two axes");
-    map.output[1] = Divisor(call.Size("output_width"));
-    map.window[1] = Divisor(call.Size("window_width"));
-  } else {
-    const auto output = call.Sizes("output", map.rank), window = call.Sizes("window", map.rank);
-    for (int axis = 0; axis < map.rank; ++axis) {
-      map.output[axis] = Divisor(output[axis]);
-      map.window[axis] = Divisor(window[axis]);
-    }
+  ReadImage(call, pass.problem, map);
+  const auto output = call.Sizes("output", map.rank), window = call.Sizes("window", map.rank);
+  for (int axis = 0; axis < map.rank; ++axis) {
+    map.output[axis] = Divisor(output[axis]);
+    map.window[axis] = Divisor(window[axis]);
   }
-  if (version < 3) map.output[0] = Divisor(int64_t{1} << 32);  // Its queries never start over.
   map.stride = call.Sizes("strides", map.rank);
   map.dilation = call.Sizes("dilation", map.rank);
   map.padding = call.Sizes("padding", map.rank, std::numeric_limits<int32_t>::min());
   map.center = call.Sizes("center", map.rank, 0);
   map.scale = call.Attribute<double>("scale");
-  map.first_query = call.OptionalOperand("first_query")
-                        .Typed(DType::kInt32, read.problem.batch, {1})
-                        .As<int32_t>();
-  read.map = map;
-  return read;
+  map.first_query = ReadFirstQuery(call, pass.problem.batch);
+  pass.map = map;
+  return pass;
 }
 
 // The enumerator whose place among `choices` the attribute's value has.
@@ -170,59 +208,29 @@ template <typename Enum>
 Enum ReadChoice(const Call& call, const std::string& name,
                 std::initializer_list<std::string_view> choices) {
   const auto found =
-      std::find(choices.begin(), choices.end(), call.Attribute<std::string_view>(name));
+      std::find(choices.begin(), choices.end(), call.Attribute<std::string>(name));
   Require(found != choices.end(), "attribute " + name + " has an unknown value");
   return Enum(found - choices.begin());
 }
 
-}  // namespace
-
-Tensor OutputOrCotangent(const Call& call) {
-  const Tensor cotangent = call.OptionalOperand("cotangent");
-  return cotangent ? cotangent : call.Result("output");
-}
-
-SamplingCall ReadDeformAttention(const Call& call, int version) {
-  const bool is_discrete = call.Attribute<bool>("discrete");
-  return ReadLevels(call, version, is_discrete ? Levels::kDiscrete : Levels::kInterpolated);
-}
-
-SamplingCall ReadGeometricKernelAttention(const Call& call, int version) {
-  const bool integers = call.Operand("coordinates").unchecked().dtype == DType::kInt32;
-  return ReadLevels(call, version, integers ? Levels::kIntegers : Levels::kRounded);
-}
-
-SamplingCall ReadDeformAggregate(const Call& call, int version) {
-  return WithVectors(call, ReadWindow(call, version, VectorPer::kQuery));
-}
-
-SamplingCall ReadColumnsWithoutVectors(const Call& call, int version) {
-  return ReadWindow(call, version, VectorPer::kSample);
-}
-
-SamplingCall ReadColumns(const Call& call, int version) {
-  return WithVectors(call, ReadColumnsWithoutVectors(call, version));
-}
-
-SamplingCall ReadSample(const Call& call, int) {
-  SamplingCall read = ReadPoints(call);
-  Require(read.problem.samples == 1, "coordinates must have one sample for each query");
+SamplingPass ReadPixels(const Call& call) {
+  SamplingPass pass = ReadPoints(call);
+  Require(pass.problem.samples == 1, "coordinates must have one sample for each query");
   Pixels map = {};
-  ReadImage(call, read.problem, map);
+  ReadImage(call, pass.problem, map);
   map.method = ReadChoice<Method>(call, "method", {"nearest", "linear", "cubic"});
   map.padding = ReadChoice<Padding>(call, "padding", {"zeros", "border", "reflect", "mirror"});
-  read.map = map;
-  return WithVectors(call, read);
+  pass.map = map;
+  return pass;
 }
 
-// Scores are [N, F, K, H] and indices [N, K, H]. A query is four of a node's F siblings, or one.
-SamplingCall ReadQuadtree(const Call& call, int) {
-  SamplingCall read = ReadData(call);
-  Sampling& problem = read.problem;
+// QuadTree's indices are [N, K, H], its scores [N, F, K, H] and its vectors [N * F, H, D]. A query
+// is four of a node's F siblings, or one. Returns the scores' axes.
+Shape ReadIndices(const Call& call, const Tensor& vectors, SamplingPass& pass) {
+  Sampling& problem = pass.problem;
   const Tensor indices = call.Operand("coordinates");
   const auto [nodes, samples, heads] = indices.Axes<3>();
-  // Rounding down is safe: the vectors' shape is checked against what comes of it.
-  const int64_t siblings = OutputOrCotangent(call).Axes<3>()[0] / nodes;
+  const int64_t siblings = Max(vectors.Axes<3>()[0] / nodes, 1);
   problem.layout.vector_per = siblings % 4 == 0 ? VectorPer::kSibling : VectorPer::kQuery;
   problem.layout.heads_last = true;
   problem.layout.queries_per_index = siblings / problem.siblings();
@@ -231,11 +239,69 @@ SamplingCall ReadQuadtree(const Call& call, int) {
   problem.queries = nodes * problem.layout.queries_per_index;
   problem.coordinates =
       indices.Typed(DType::kInt32, problem.batch, {nodes, samples, problem.heads});
-  ReadWeights(call, {nodes, siblings, samples, problem.heads}, read);
+  problem.vectors = vectors.Typed(problem.data.dtype, problem.batch,
+                                  {nodes * siblings, problem.heads, problem.channels});
   Indices map = {};
   map.size[0] = problem.rows;
-  read.map = map;
-  return WithVectors(call, read);
+  pass.map = map;
+  return {nodes, siblings, samples, problem.heads};
+}
+
+// The scores are the dots of an aggregation's backward pass, with the operand "vectors" as its
+// cotangent. They are bilinear, so their tangent pass is the same with a tangent for an operand.
+// Their backward pass weighs by the cotangent: it scatters the vectors into data_grad, or gathers
+// the data into vectors_grad.
+SamplingPass ReadScores(const Call& call) {
+  SamplingPass pass = ReadData(call);
+  Require(!pass.tangents, "operand data_tangent is unknown to this call");
+  const bool gathers = IsBackward(call) && !pass.gradients.data;
+  const Shape axes =
+      ReadIndices(call, gathers ? call.Result("vectors_grad") : call.Operand("vectors"), pass);
+  (IsBackward(call) ? pass.problem.weights : pass.gradients.weights) =
+      OutputOrCotangent(call).Floats(pass.problem.batch, axes);
+  pass.direction = gathers ? Direction::kForward : Direction::kBackward;
+  return pass;
+}
+
+SamplingPass ReadAnySampling(const Call& call) {
+  const std::string_view op = call.target.op;
+  if (op == "deform_attention" || op == "fused_deform_attention") {
+    const SamplingPass pass =
+        ReadLevels(call, call.Flag("discrete") ? Levels::kDiscrete : Levels::kInterpolated);
+    return WithVectors(call, op == "deform_attention" ? pass : WithReferences(call, pass));
+  }
+  if (op == "geometric_kernel_attention") {
+    const bool integers = call.Operand("coordinates").unchecked().dtype == DType::kInt32;
+    return WithVectors(call, ReadLevels(call, integers ? Levels::kIntegers : Levels::kRounded));
+  }
+  if (op == "deform_aggregate") {
+    SamplingPass pass = ReadWindow(call, VectorPer::kQuery);
+    pass.problem.weights_are_logits = call.Flag("softmax");
+    Require(pass.problem.weights || !call.Flag("softmax"), "a softmax needs weights");
+    return WithVectors(call, pass);
+  }
+  if (op == "deform_conv") return WithVectors(call, ReadColumnsWithoutVectors(call));
+  if (op == "sample") return WithVectors(call, ReadPixels(call));
+  if (op == "quadtree_score") return ReadScores(call);
+  SamplingPass pass = ReadData(call);
+  ReadWeights(call, ReadIndices(call, OutputOrCotangent(call), pass), pass);
+  return pass;
+}
+
+}  // namespace
+
+Tensor OutputOrCotangent(const Call& call) {
+  return IsBackward(call) ? call.Operand("cotangent") : call.Result("output");
+}
+
+SamplingPass ReadSampling(const Call& call) {
+  SamplingPass pass = ReadAnySampling(call);
+  if (pass.direction == Direction::kTangent && !pass.tangents) pass.direction = Direction::kForward;
+  return pass;
+}
+
+SamplingPass ReadColumnsWithoutVectors(const Call& call) {
+  return ReadWindow(call, VectorPer::kSample);
 }
 
 Prelu ReadPrelu(const Call& call) {
@@ -254,10 +320,14 @@ Prelu ReadPrelu(const Call& call) {
   problem.inner_parts = CeilDiv(inner, call.Size("part_length"));
   const DType dtype = problem.x.dtype;
   problem.slope = call.Operand("slope").Typed(WideOf(dtype), problem.batch, {channels});
-  problem.cotangent = call.OptionalOperand("cotangent").Typed(dtype, problem.batch, axes);
-  const Tensor result = problem.cotangent ? call.OptionalResult("x_grad") : call.Result("output");
+  // The Jacobian in x is diagonal, so its tangent goes through the kernels as a cotangent does.
+  if (call.target.direction != Direction::kForward) {
+    const Tensor derivative = call.Operand(IsBackward(call) ? "cotangent" : "x_tangent");
+    problem.cotangent = derivative.Typed(dtype, problem.batch, axes);
+  }
+  const Tensor result = IsBackward(call) ? Gradient(call, "x") : call.Result("output");
   problem.result = result.Typed(dtype, problem.batch, axes);
-  problem.slope_sums = Gradient(call, "slope_sums")
+  problem.slope_sums = (IsBackward(call) ? call.OptionalResult("slope_sums") : Tensor())
                            .Typed(WideOf(dtype), problem.batch,
                                   {problem.outer_parts, channels, problem.inner_parts});
   call.RequireAllRead();

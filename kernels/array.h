@@ -8,11 +8,16 @@
 
 namespace jaxdeform {
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kFloat64, kInt32, kBool };
+enum class DType { kFloat32, kBFloat16, kFloat16, kFloat64, kInt32, kUint16, kUint8, kBool };
+
+constexpr bool IsFloat(DType dtype) { return dtype <= DType::kFloat64; }
+
+// The type in which sums over data of `dtype` are computed.
+constexpr DType WideOf(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 constexpr int64_t ByteWidth(DType dtype) {
-  if (dtype == DType::kBool) return 1;
-  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  if (dtype == DType::kBool || dtype == DType::kUint8) return 1;
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kUint16) return 2;
   return dtype == DType::kFloat64 ? 8 : 4;
 }
 
@@ -30,21 +35,22 @@ struct Array {
     return static_cast<T*>(data);
   }
 
-  // The elements of a float array from `i` on.
-  template <typename Real, int kCount>
+  // The elements of a float array from `i` on. If the address of that one is known to be a multiple
+  // of kAlignment elements, a GPU moves so many with one instruction.
+  template <int kAlignment = 1, typename Real, int kCount>
   JD_INLINE void Load(int64_t i, Real (&values)[kCount]) const {
-    if (dtype == DType::kFloat32) return ConvertAll<kCount>(As<float>() + i, values);
-    if (dtype == DType::kBFloat16) return ConvertAll<kCount>(As<BFloat16>() + i, values);
-    if (dtype == DType::kFloat16) return ConvertAll<kCount>(As<Float16>() + i, values);
-    ConvertAll<kCount>(As<double>() + i, values);
+    if (dtype == DType::kFloat32) return ConvertAll<kCount>(At<float, kAlignment>(i), values);
+    if (dtype == DType::kBFloat16) return ConvertAll<kCount>(At<BFloat16, kAlignment>(i), values);
+    if (dtype == DType::kFloat16) return ConvertAll<kCount>(At<Float16, kAlignment>(i), values);
+    ConvertAll<kCount>(At<double, kAlignment>(i), values);
   }
 
-  template <typename Real, int kCount>
+  template <int kAlignment = 1, typename Real, int kCount>
   JD_INLINE void Store(int64_t i, const Real (&values)[kCount]) const {
-    if (dtype == DType::kFloat32) return ConvertAll<kCount>(values, As<float>() + i);
-    if (dtype == DType::kBFloat16) return ConvertAll<kCount>(values, As<BFloat16>() + i);
-    if (dtype == DType::kFloat16) return ConvertAll<kCount>(values, As<Float16>() + i);
-    ConvertAll<kCount>(values, As<double>() + i);
+    if (dtype == DType::kFloat32) return ConvertAll<kCount>(values, At<float, kAlignment>(i));
+    if (dtype == DType::kBFloat16) return ConvertAll<kCount>(values, At<BFloat16, kAlignment>(i));
+    if (dtype == DType::kFloat16) return ConvertAll<kCount>(values, At<Float16, kAlignment>(i));
+    ConvertAll<kCount>(values, At<double, kAlignment>(i));
   }
 
   template <typename Real>
@@ -61,6 +67,11 @@ struct Array {
   }
 
  private:
+  template <typename T, int kAlignment>
+  JD_INLINE T* At(int64_t i) const {
+    return static_cast<T*>(__builtin_assume_aligned(As<T>() + i, kAlignment * sizeof(T)));
+  }
+
   template <int kCount, typename From, typename To>
   static JD_INLINE void ConvertAll(const From* from, To* to) {
     JD_UNROLL for (int i = 0; i < kCount; ++i) to[i] = Convert<To>(from[i]);

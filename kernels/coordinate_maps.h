@@ -105,6 +105,20 @@ struct Levels : CoordinateMap {
   const int32_t* table;      // [B, N, rank + 1]: the sizes and the start of each sample's level.
   Level levels[kMaxStatic];  // If there is no table. They travel with a kernel's launch.
   uint8_t level_of[kListedSamples];  // Of each sample, unless there are more.
+  int count;  // Of `levels`. With a table they have only their `end_sample`, and may be left out.
+  // [B], if the queries are the pixels from this one on, as in a shard of an encoder; else null. It
+  // only decides in which order the queries are taken.
+  const int32_t* first_query;
+
+  JD_INLINE uint32_t FirstSample(int level) const {
+    return level == 0 ? 0 : levels[level - 1].end_sample;
+  }
+  JD_INLINE int LevelOf(int64_t sample) const {
+    if (samples <= kListedSamples) return level_of[sample];
+    int level = 0;
+    JD_NO_UNROLL while (uint32_t(sample) >= levels[level].end_sample) ++level;
+    return level;
+  }
 
   template <int kRank>
   static JD_INLINE constexpr int StoredAxis(int axis) {
@@ -127,12 +141,7 @@ struct Levels : CoordinateMap {
       JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = level[axis];
       site.start = level[kRank];
     } else {
-      int level = 0;
-      if (samples <= kListedSamples) {
-        level = level_of[sample];
-      } else {
-        while (uint32_t(sample) >= levels[level].end_sample) ++level;
-      }
+      const int level = LevelOf(sample);
       JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = levels[level].size[axis];
       site.start = levels[level].start;
     }
@@ -152,10 +161,12 @@ struct NormalizedLevels : Levels {
   }
 };
 
-// Its "discrete" method: the pixel trunc(location * size + 0.5).
-struct DiscreteLevels : Levels {
+// Float coordinates that pick one pixel. Geometric attention's are in pixels already. The
+// "discrete" method of deformable attention reads pixel trunc(location * size + 0.5).
+struct RoundedLevels : Levels {
   template <typename M, typename Real, typename Site>
   JD_INLINE Real Position(Real location, const Site& site, int axis) const {
+    if (rule == kRounded) return location;
     const Real size = M::ToReal(site.size[axis]);
     // The clamp also keeps the product and the sum from fusing, which would move the ties.
     const Real pixel = M::Floor(Clamp(location * size, Real{}, size) + Splat<M>(0.5));

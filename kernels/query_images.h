@@ -12,6 +12,13 @@ struct Lines {
   int64_t start, count, width;
 };
 
+// A window has a query for each pixel of its output. A warp or an encoder has one for each row.
+inline bool QueriesArePixels(const Sampling& problem, const AnyMap& map) {
+  const auto* levels = std::get_if<Levels>(&map);
+  return problem.rank > 1 && (problem.queries == problem.rows || std::holds_alternative<Window>(map) ||
+                              (levels && levels->first_query));
+}
+
 // The images whose pixels the queries are thought to be, in order and without overlap. A wrong
 // guess costs a little time. It reads a level table, if the map has one.
 inline std::vector<Lines> ImagesOfQueries(const Sampling& problem, const AnyMap& map,
@@ -24,7 +31,7 @@ inline std::vector<Lines> ImagesOfQueries(const Sampling& problem, const AnyMap&
   if (const auto* window = std::get_if<Window>(&map)) {
     return all_queries(window->output[last].value());
   }
-  if (problem.queries != problem.rows) return {};  // A warp or an encoder has one for each row.
+  if (problem.queries != problem.rows) return {};
   if (const auto* pixels = std::get_if<Pixels>(&map)) return all_queries(pixels->size[last]);
 
   std::vector<Lines> images;

@@ -1,10 +1,11 @@
-// A sampler turns a sample's coordinates into the rows that it reads, and the share of each.
+// A sampler turns a sample's coordinates into the rows that it reads, and their interpolation
+// weights.
 //
 // Every sampler is separable: a coordinate map, and along each axis an interpolant and a padding
 // rule. A sample's corners are the tensor product of each axis's taps:
 //
-//   row(corner)   = start + sum over axes of  pixel[axis][tap] * stride[axis]
-//   share(corner) = product over axes of  Weight(tap, fraction[axis])
+//   row(corner)    = start + sum over axes of  pixel[axis][tap] * stride[axis]
+//   weight(corner) = product over axes of  Weight(tap, fraction[axis])
 #pragma once
 
 #include "kernels/coordinate_maps.h"
@@ -48,16 +49,16 @@ struct Footprint {
     return row | outside;
   }
 
-  // The corner's share, or with an axis `along`, the share's derivative along that.
-  JD_INLINE Real Share(int corner, int along = -1) const {
-    Real share = {};
+  // The corner's interpolation weight, or its derivative along the axis `along`.
+  JD_INLINE Real Weight(int corner, int along = -1) const {
+    Real weight = {};
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
       const int tap = TapOf(corner, axis);
       const Real factor = axis == along ? Interpolant::template Slope<M>(tap, fraction[axis])
                                         : Interpolant::template Weight<M>(tap, fraction[axis]);
-      share = axis == 0 ? factor : share * factor;
+      weight = axis == 0 ? factor : weight * factor;
     }
-    return share;
+    return weight;
   }
 
  private:
@@ -142,13 +143,15 @@ class SampleGradients {
                      Real dot) {
     // An infinite cotangent times the row of zeros is NaN, where nothing was to be read.
     dot = footprint.Row(corner) == ~Index{} ? Real{} : dot;
-    weight_ += footprint.Share(corner) * dot;
+    weight_ += footprint.Weight(corner) * dot;
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-      slope_[axis] += footprint.Share(corner, axis) * dot;
+      slope_[axis] += footprint.Weight(corner, axis) * dot;
     }
   }
 
   JD_INLINE Real OfWeight() const { return weight_; }
+  // Of the position along an axis, for a sample of weight 1.
+  JD_INLINE Real Slope(int axis) const { return slope_[axis]; }
 
   // In the order in which they are stored.
   JD_INLINE Point<Real, kRank> OfCoordinates(
@@ -190,15 +193,15 @@ class SampleTangents {
   }
 
   JD_INLINE Real OfCoefficient(const Footprint& footprint, int corner) const {
-    const Real share = footprint.Share(corner);
-    Real tangent = share * of_weight_;
+    const Real weight = footprint.Weight(corner);
+    Real tangent = weight * of_weight_;
     if constexpr (Sampler::kCorners > 1) {
       JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-        tangent += footprint.Share(corner, axis) * motion_[axis];
+        tangent += footprint.Weight(corner, axis) * motion_[axis];
       }
     }
     // An infinite tangent times the row of zeros would be NaN. Only a NaN coordinate is to give it.
-    return footprint.Row(corner) == ~Index{} ? share * Real{} : tangent;
+    return footprint.Row(corner) == ~Index{} ? weight * Real{} : tangent;
   }
 
  private:

@@ -26,9 +26,8 @@ void VisitSampler(const Levels& map, F f) {
       case Levels::kInterpolated:
         return f(Sampler<kRank, NormalizedLevels, Linear, Zeros>{{map}});
       case Levels::kDiscrete:
-        return f(Sampler<kRank, DiscreteLevels, Nearest, Border>{{map}});
       case Levels::kRounded:
-        return f(Sampler<kRank, Levels, Nearest, Border>{map});
+        return f(Sampler<kRank, RoundedLevels, Nearest, Border>{{map}});
       case Levels::kIntegers:
         return f(Sampler<kRank, Levels, Nearest, Border, int32_t>{map});
     }

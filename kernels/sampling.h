@@ -6,7 +6,7 @@
 //   scatter   rows[i] += coefficient * vector[q]
 //
 // The forward pass is gather; the backward pass is dot and scatter on the cotangent. An entry's
-// coefficient is its sample's weight times the share that the sampler gives its corner. The tangent
+// coefficient is its sample's weight times its corner's interpolation weight. The tangent
 // pass is the gather's derivative:
 //
 //   vector[q] = sum over entries of  coefficient * rows'[i] + coefficient' * rows[i]
@@ -14,11 +14,14 @@
 
 #include "kernels/array.h"
 #include "kernels/broadcast.h"
+#include "kernels/references.h"
 #include "kernels/samplers.h"
 
 namespace jaxdeform {
 
-// What has a vector of its own.
+enum class Direction { kForward, kTangent, kBackward };
+
+// What each of the result's vectors belongs to.
 enum class VectorPer {
   kQuery,    // Its samples are summed.
   kSample,   // Nothing is summed: the vectors are a convolution's columns.
@@ -52,6 +55,11 @@ struct Sampling {
   Array mask;         // [B, Q] booleans. Absent: all true.
   Array vectors;      // [B, Q, V, H, D]: the result or its cotangent, in the data's type.
 
+  // The fused ops' two hooks. With references, the coordinates are offsets from those. With logits,
+  // the weights are their softmax over the N samples.
+  References references;
+  bool weights_are_logits;
+
   // The data may have fewer examples than B, and so may its gradient or tangent. Examples that
   // share a gradient all add to it.
   Broadcast data_example, derivative_example;
@@ -80,18 +88,27 @@ struct Sampling {
   }
 };
 
-// The results of a backward pass, shaped as the operands are. Only those present are computed.
-struct SamplingGradients {
-  Array data, coordinates, weights;
+// The gradients or the tangents of the operands, each shaped as its operand.
+struct SamplingDerivatives {
+  Array data, coordinates, weights, references;
+
+  JD_INLINE bool OfLocations() const { return coordinates || references; }
+  JD_INLINE bool OfCoefficients() const { return OfLocations() || weights; }
+  JD_INLINE explicit operator bool() const { return data || OfCoefficients(); }
 };
 
-// What makes a pass a tangent pass, which writes to `vectors`. Each is laid out and typed as its
-// operand. An absent one is zero, and its term is left out: it must not meet an infinite row.
-struct SamplingTangents {
-  Array data, coordinates, weights;
+// A backward pass computes only the gradients that are present.
+using SamplingGradients = SamplingDerivatives;
+// Each has its operand's type. An absent one is zero, and its term is left out: it must not meet an
+// infinite row.
+using SamplingTangents = SamplingDerivatives;
 
-  JD_INLINE bool MoveCoefficients() const { return coordinates || weights; }
-  JD_INLINE explicit operator bool() const { return data || MoveCoefficients(); }
+struct SamplingPass {
+  Direction direction;
+  Sampling problem;
+  AnyMap map;
+  SamplingGradients gradients;  // Of a backward pass, which reads `problem.vectors`.
+  SamplingTangents tangents;    // Of a tangent pass, which writes them.
 };
 
 }  // namespace jaxdeform

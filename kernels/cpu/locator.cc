@@ -64,7 +64,7 @@ class SamplerLoops final : public Locator<A> {
           JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
             const Real weight = S::Load(planes.weights + sibling * planes.plane + i);
             S::Store(planes.coefficients + (corner + sibling) * planes.plane + i,
-                     footprint.Share(corner) * weight);
+                     footprint.Weight(corner) * weight);
           }
         }
       }

@@ -18,9 +18,9 @@ class GatherTerms {
   // With no tangents, the terms are the forward pass's.
   GatherTerms(const Sampling& problem, const SamplingTangents& tangents)
       : siblings_(problem.siblings()),
-        reads_rows_(!tangents.data || tangents.MoveCoefficients()),
+        reads_rows_(!tangents.data || tangents.OfCoefficients()),
         reads_tangent_rows_(tangents.data),
-        moves_coefficients_(tangents.MoveCoefficients()) {}
+        moves_coefficients_(tangents.OfCoefficients()) {}
 
   bool reads_rows() const { return reads_rows_; }
   bool reads_tangent_rows() const { return reads_tangent_rows_; }

@@ -46,7 +46,7 @@ class Tile {
     planes_.weights_gradient = planes_.dots + terms_ * plane;
     planes_.coordinates_gradient = planes_.weights_gradient + weights;
     std::fill_n(planes_.weights, weights, A{1});
-    if (tangents.MoveCoefficients()) {
+    if (tangents.OfCoefficients()) {
       planes_.coefficients_tangent = planes_.dots;
       planes_.weights_tangent = planes_.weights_gradient;
       planes_.coordinates_tangent = planes_.coordinates_gradient;

@@ -4,11 +4,13 @@
 // first launch sums the part of each chunk that continues a run from the chunk before: its carry.
 // In a second, the chunk where a run starts adds the carries that follow, and updates the row.
 // Corners take turns, because the corners of different keys overlap.
-#include "kernels/gpu/kernels.h"
+#include "cpp/released/gpu.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/gpu/pack.h"
 
-namespace jaxdeform::gpu {
+namespace jaxdeform::released {
+
+using namespace gpu;
 
 // A thread takes one pack of channels through one chunk.
 template <typename T, int kPack>
@@ -19,7 +21,7 @@ struct SumRunsV1 {
   int corner;
   bool finds_carries;
 
-  struct Run {
+  struct RunSum {
     A sum[kPack] = {};
     int32_t target = kNoRow;
   };
@@ -38,7 +40,7 @@ struct SumRunsV1 {
     int64_t i = begin;
     while (begin > 0 && i < end && keys[i] == keys[begin - 1]) ++i;
     if (finds_carries) {
-      Run run;
+      RunSum run;
       if (i > begin && keys[begin] != kNoRow) {
         for (int64_t k = begin; k < i; ++k) Add(slice, k, channel, run);
       }
@@ -49,7 +51,7 @@ struct SumRunsV1 {
 
     while (i < end) {
       const int32_t key = keys[i];
-      Run run;
+      RunSum run;
       for (; i < end && keys[i] == key; ++i) {
         if (key != kNoRow) Add(slice, i, channel, run);
       }
@@ -65,7 +67,7 @@ struct SumRunsV1 {
   }
 
   // Adds the i-th sorted sample. Its indices are device data, so they are checked here.
-  JD_DEVICE void Add(int64_t slice, int64_t i, int64_t channel, Run& run) const {
+  JD_DEVICE void Add(int64_t slice, int64_t i, int64_t channel, RunSum& run) const {
     const uint32_t sample = problem.order.As<uint32_t>()[slice * problem.samples + i];
     if (sample >= problem.samples) return;
     const int64_t entry = (slice * problem.samples + sample) * problem.corners + corner;
@@ -84,7 +86,7 @@ struct SumRunsV1 {
     }
   }
 
-  JD_DEVICE void Update(int64_t slice, int64_t channel, Run& run) const {
+  JD_DEVICE void Update(int64_t slice, int64_t channel, RunSum& run) const {
     const int64_t row = slice / problem.heads * problem.rows + run.target;
     A* const sums = problem.sums.As<A>() +
                     (row * problem.heads + slice % problem.heads) * problem.channels + channel;
@@ -107,4 +109,4 @@ void ScatterSorted(void* stream, const SortedScatterV1& problem) {
   });
 }
 
-}  // namespace jaxdeform::gpu
+}  // namespace jaxdeform::released

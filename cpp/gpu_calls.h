@@ -1,0 +1,58 @@
+// Takes each op's custom call to the GPU's planner and kernels.
+#pragma once
+
+#include "cpp/ops.h"
+#include "kernels/gpu/plan.h"
+
+namespace jaxdeform::gpu {
+
+// An operand data_grad holds float32 (or float64) sums, to which the result of that name adds.
+inline Pass ReadPass(const Call& call) {
+  Pass pass = {ReadSampling(call)};
+  Require(pass.problem.samples < 1 << 29, "a query must have fewer than 2^29 samples on a GPU");
+  pass.is_deterministic = call.Flag("deterministic");
+  if (const Array& gradient = pass.gradients.data) {
+    const DType dtype = pass.problem.data.dtype;
+    const Array initial = call.OptionalOperand("data_grad").unchecked();
+    pass.accumulates = bool(initial);
+    Require(gradient.dtype == WideOf(dtype) || (gradient.dtype == dtype && !initial),
+            "data_grad has the wrong dtype");
+    Require(!initial || (initial.dtype == gradient.dtype && initial.size == gradient.size),
+            "operand data_grad must be like the result that adds to it");
+  }
+  return pass;
+}
+
+// XLA's dynamic-slice fusion points a result into the array that it is later written to. Python
+// forbids that fusion, but a program exported by an earlier release does not. So a result that was
+// to update its namesake in place gets a copy of it, and one on top of another operand is refused.
+inline void PrepareResults(void* stream, const Call& call) {
+  call.RequireAllRead();
+  for (const Tensor& result : call.results()) {
+    for (const Tensor& operand : call.operands()) {
+      const Array to = result.unchecked(), from = operand.unchecked();
+      const bool overlap = to.As<char>() < from.As<char>() + from.bytes() &&
+                           from.As<char>() < to.As<char>() + to.bytes();
+      const bool updates = result.name() == operand.name();
+      if (overlap && (!updates || to.data != from.data)) {
+        throw std::invalid_argument("XLA placed result " + result.name() + " on top of operand " +
+                                    operand.name() + ". Export the program again with this release");
+      }
+      if (updates && !overlap) Copy(stream, from, to);
+    }
+  }
+}
+
+inline void RunPass(void* stream, const Call& call, const Pass& pass, Array workspace) {
+  Require(AreAligned({workspace}, 16), "the workspace must be aligned to 16 bytes");
+  const Plan plan = Plan::For(pass, CurrentDevice(), workspace.bytes(), call.hint());
+  PrepareResults(stream, call);
+  RunSampling(stream, pass, plan, workspace.data);
+}
+
+inline void Run(void* stream, const Call& call) {
+  if (call.target.op == "prelu") return RunPrelu(stream, ReadPrelu(call));
+  RunPass(stream, call, ReadPass(call), call.OptionalResult("workspace").unchecked());
+}
+
+}  // namespace jaxdeform::gpu
