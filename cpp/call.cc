@@ -50,8 +50,7 @@ Tensor::Tensor(std::string_view name, const RawBuffer& buffer, int64_t batch_ran
 
 Array Tensor::Typed(DType dtype, int64_t batch, const Shape& axes) const {
   if (!array_) return {};
-  if (array_.dtype != dtype)
-    throw std::invalid_argument(name_ + " has the wrong dtype");
+  if (array_.dtype != dtype) throw std::invalid_argument(name_ + " has the wrong dtype");
   if (batch_ != batch || axes_ != axes) {
     throw std::invalid_argument(name_ + " must have shape " + Describe(batch, axes) +
                                 " with its batch flattened, got " + Describe(batch_, axes_));
@@ -79,8 +78,8 @@ Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
     if (batch_axes_[axis] == 1) {
       repeats *= size;
     } else {
-      Require(batch_axes_[axis] == size, name_ + " must have a batch shape that " +
-                                             "broadcasts to that of " + whole.name_);
+      Require(batch_axes_[axis] == size,
+              name_ + " must have a batch shape that " + "broadcasts to that of " + whole.name_);
       close_gap();
     }
     inner /= size;
@@ -126,8 +125,7 @@ void Call::RequireAllRead() const {
     for (const Tensor& tensor : *tensors) {
       if (std::find(read_.begin(), read_.end(), &tensor) != read_.end()) continue;
       throw std::invalid_argument(std::string(tensors == &operands_ ? "operand " : "result ") +
-                                  tensor.name() +
-                                  " is unknown to this call, or is named twice");
+                                  tensor.name() + " is unknown to this call, or is named twice");
     }
   }
 }

@@ -49,25 +49,26 @@ inline void Run(const Threads& threads, const Call& call) {
   if (call.target.op == "deform_conv") {
     const Convolution problem = ReadConvolution(call);
     call.RequireAllRead();
-    return KernelsFor(problem.columns.problem.channels, hint).convolve(threads, problem);
+    return KernelsFor(problem.columns.problem.channels, hint).convolve(threads, problem, hint);
   }
   const SamplingPass pass = ReadSampling(call);
   call.RequireAllRead();
   KernelsFor(pass.problem.channels, hint).sample(threads, pass, hint);
 }
 
-// The plan that Run would follow on a pool of so many threads.
-inline PlanDescription Describe(const Call& call, int threads) {
+// The plan that Run would follow on this pool.
+inline PlanDescription Describe(const Threads& threads, const Call& call) {
   const Hint hint = call.hint();
   PlanDescription plan = {"prelu"};
   int64_t channels = 0;
   if (call.target.op == "deform_conv") {
-    channels = ReadConvolution(call).columns.problem.channels;
-    plan = {"convolution"};
+    const Convolution problem = ReadConvolution(call);
+    channels = problem.columns.problem.channels;
+    plan = KernelsFor(channels, hint).describe_convolution(threads, problem, hint);
   } else if (call.target.op != "prelu") {
     const SamplingPass pass = ReadSampling(call);
     channels = pass.problem.channels;
-    plan = KernelsFor(channels, hint).describe_sampling(Threads(threads, nullptr), pass, hint);
+    plan = KernelsFor(channels, hint).describe_sampling(threads, pass, hint);
   }
   // The narrowest of three instruction sets never wins.
   std::vector<std::string> sets;

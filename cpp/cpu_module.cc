@@ -27,7 +27,11 @@ struct Backend {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
   static constexpr auto& kReleased = released::kCpuTargets;
-  static constexpr auto Describe = cpu::Describe;
+
+  static PlanDescription Describe(const Call& call, int threads) {
+    const int forced = forced_threads;
+    return cpu::Describe(Threads(forced > 0 ? forced : threads, nullptr, forced > 0), call);
+  }
 
   static void Run(ffi::ThreadPool pool, Call call) {
     if (call.target.version < kVersion) released::Upgrade(call);

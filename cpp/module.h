@@ -43,7 +43,7 @@ constexpr NamedDType kDTypes[] = {
     {"uint8", ffi::U8, DType::kUint8}};
 
 template <typename Name>
-DType FindDType(Name NamedDType::*field, Name name) {
+DType FindDType(Name NamedDType::* field, Name name) {
   for (const NamedDType& dtype : kDTypes) {
     if (dtype.*field == name) return dtype.ours;
   }
@@ -79,7 +79,11 @@ inline Call ReadCall(Target target, ffi::RemainingArgs arguments, ffi::Remaining
     copy(int64_t{}, as_is);
     copy(double{}, as_is);
     copy(std::string_view(), [](auto text) { return std::string(text); });
-    copy(ffi::Span<const int64_t>(), [](auto list) { return Shape(list.begin(), list.end()); });
+    if (attributes.count(name)) continue;
+    // XLA has no test for an array's type but to decode it.
+    if (const auto list = dictionary.get<ffi::Span<const int64_t>>(name); list.has_value()) {
+      attributes.emplace(name, Shape(list->begin(), list->end()));
+    }
   }
   return {target, operands, results, std::move(attributes)};
 }
@@ -151,8 +155,8 @@ class Module {
 
   // Plans a call from its types alone. `device` is as the backend's Describe takes it.
   static nb::dict Plan(std::string_view op, std::string_view direction, const Types& operands,
-                       const Types& results, const std::map<std::string, AttributeValue>& attributes,
-                       int device) {
+                       const Types& results,
+                       const std::map<std::string, AttributeValue>& attributes, int device) {
     const auto buffers = [](const Types& types) {
       alignas(256) static char never_read;
       std::vector<RawBuffer> raw;

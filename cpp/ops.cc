@@ -21,7 +21,7 @@ Tensor Tangent(const Call& call, const std::string& name) {
 
 // Reads the gradient or the tangent of an operand that has been read already.
 void ReadDerivatives(const Call& call, const std::string& name, const Array& operand,
-                     const Shape& axes, Array SamplingDerivatives::*member, SamplingPass& pass) {
+                     const Shape& axes, Array SamplingDerivatives::* member, SamplingPass& pass) {
   const int64_t batch = pass.problem.batch;
   pass.gradients.*member = Gradient(call, name).Floats(batch, axes);
   if (operand) pass.tangents.*member = Tangent(call, name).Typed(operand.dtype, batch, axes);
@@ -207,8 +207,7 @@ SamplingPass ReadWindow(const Call& call, VectorPer vector_per) {
 template <typename Enum>
 Enum ReadChoice(const Call& call, const std::string& name,
                 std::initializer_list<std::string_view> choices) {
-  const auto found =
-      std::find(choices.begin(), choices.end(), call.Attribute<std::string>(name));
+  const auto found = std::find(choices.begin(), choices.end(), call.Attribute<std::string>(name));
   Require(found != choices.end(), "attribute " + name + " has an unknown value");
   return Enum(found - choices.begin());
 }

@@ -9,10 +9,15 @@ namespace jaxdeform {
 // The version of all current targets. cpp/released has the older ones.
 constexpr int kVersion = 3;
 
-constexpr std::string_view kOps[] = {
-    "deform_attention", "fused_deform_attention", "geometric_kernel_attention",
-    "deform_aggregate", "deform_conv",            "sample",
-    "quadtree_score",   "quadtree_aggregate",     "prelu"};
+constexpr std::string_view kOps[] = {"deform_attention",
+                                     "fused_deform_attention",
+                                     "geometric_kernel_attention",
+                                     "deform_aggregate",
+                                     "deform_conv",
+                                     "sample",
+                                     "quadtree_score",
+                                     "quadtree_aggregate",
+                                     "prelu"};
 
 // Any op but PReLU. The operands are data, coordinates, the optional weights, and what the op's
 // coordinate map needs. Each direction adds to those:

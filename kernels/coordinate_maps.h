@@ -116,7 +116,7 @@ struct Levels : CoordinateMap {
   JD_INLINE int LevelOf(int64_t sample) const {
     if (samples <= kListedSamples) return level_of[sample];
     int level = 0;
-    JD_NO_UNROLL while (uint32_t(sample) >= levels[level].end_sample) ++level;
+    JD_NO_UNROLL while (uint32_t(sample) >= levels[level].end_sample)++ level;
     return level;
   }
 

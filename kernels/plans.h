@@ -32,6 +32,11 @@ class Hint {
     return otherwise;
   }
 
+  // The same hint, but for the value of `key`.
+  Hint With(const std::string& key, const std::string& value) const {
+    return Hint(key + "=" + value + text_);
+  }
+
  private:
   std::string text_;
 };
@@ -45,7 +50,8 @@ struct PlanDescription {
   std::vector<std::string> candidates = {};  // The hints that the planner can follow.
 
   // Records a choice, and the values that a hint could give it.
-  void Add(const std::string& key, std::string value, const std::vector<std::string>& choices = {}) {
+  void Add(const std::string& key, std::string value,
+           const std::vector<std::string>& choices = {}) {
     settings.emplace_back(key, std::move(value));
     for (const std::string& choice : choices) candidates.push_back(key + "=" + choice);
   }

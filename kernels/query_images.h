@@ -15,8 +15,9 @@ struct Lines {
 // A window has a query for each pixel of its output. A warp or an encoder has one for each row.
 inline bool QueriesArePixels(const Sampling& problem, const AnyMap& map) {
   const auto* levels = std::get_if<Levels>(&map);
-  return problem.rank > 1 && (problem.queries == problem.rows || std::holds_alternative<Window>(map) ||
-                              (levels && levels->first_query));
+  return problem.rank > 1 &&
+         (problem.queries == problem.rows || std::holds_alternative<Window>(map) ||
+          (levels && levels->first_query));
 }
 
 // The images whose pixels the queries are thought to be, in order and without overlap. A wrong

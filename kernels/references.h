@@ -11,7 +11,7 @@
 namespace jaxdeform {
 
 struct References {
-  Array array;    // [B, Q, R, rank] centres, or [B, Q, R, 2 * rank] centres and sizes. May be absent.
+  Array array;  // [B, Q, R, rank] centres, or [B, Q, R, 2 * rank] centres and sizes. May be absent.
   Divisor count;  // R: one, one for each level, or the number of anchors.
   int width;      // The size of the last axis.
   bool are_boxes;

@@ -15,17 +15,17 @@ namespace {
 template <typename A>
 class Convolver {
  public:
-  Convolver(const Threads& threads, const Convolution& problem,
-            const SamplingTangents& tangents = {})
+  Convolver(const Threads& threads, const Convolution& problem, const Hint& hint)
       : threads_(threads),
         problem_(problem),
-        tangents_(tangents),
-        sizes_(problem.columns),
+        hint_(hint),
+        tangents_(problem.columns.tangents),
+        sizes_(problem.columns.problem),
         folded_(sizes_, sizes_.channels * sizeof(A) < kCacheLine),
-        locator_(Locator<A>::For(folded_, problem.window)),
+        locator_(Locator<A>::For(folded_, problem.columns.map)),
         filter_(problem, threads.count()),
         x_(folded_, sizes_.data, sizes_.data_example, ReadWidth(), /*is_read=*/true),
-        x_tangent_(folded_, tangents.data, sizes_.derivative_example, ReadWidth(),
+        x_tangent_(folded_, tangents_.data, sizes_.derivative_example, ReadWidth(),
                    /*is_read=*/true),
         workers_(threads),
         operand_bytes_(sizes_.data.bytes() + sizes_.coordinates.bytes() + sizes_.weights.bytes() +
@@ -62,30 +62,35 @@ class Convolver {
     }
   }
 
-  void Backward(const ConvolutionGradients& results) {
-    const bool wants_x = bool(results.columns.data);
-    const bool wants_dots = results.columns.coordinates || results.columns.weights;
-    const int64_t run = PlanWaves(results.columns.data);
-    Images<A> x_sums = SumsFor(results.columns.data, bins_.has_value());
+  void Backward() {
+    const SamplingGradients& results = problem_.columns.gradients;
+    const Array kernel_gradient = problem_.kernel_gradient;
+    const bool wants_x = bool(results.data);
+    const bool wants_dots = results.OfCoefficients();
+    const int64_t run = PlanWaves(results.data);
+    if (binning_) {
+      bins_.emplace(*binning_, run * sizes_.rows * sizes_.heads, sizes_.channels, threads_.count());
+    }
+    Images<A> x_sums = SumsFor(results.data, bins_.has_value());
     features_.Reserve(wave_tiles_ * FeaturesSize());
     Clear(features_.data(), wave_tiles_ * FeaturesSize());
-    if (results.kernel) columns_.Reserve(wave_tiles_ * ColumnsSize());
+    if (kernel_gradient) columns_.Reserve(wave_tiles_ * ColumnsSize());
     if (wants_x || wants_dots) cotangents_.Reserve(wave_tiles_ * ColumnsSize());
-    const bool sums_kernel_in_place = results.kernel.dtype == kDTypeOf<A>;
+    const bool sums_kernel_in_place = kernel_gradient.dtype == kDTypeOf<A>;
     Buffer<A> wide_kernel;
     // Examples that share a gradient take turns, and each goes on from the sums of the last.
     const bool takes_turns = bool(sizes_.derivative_example);
-    if (takes_turns) std::memset(results.columns.data.data, 0, results.columns.data.bytes());
+    if (takes_turns) std::memset(results.data.data, 0, results.data.bytes());
 
     for (int64_t kernel = 0; kernel < problem_.kernels; ++kernel) {
       if (cotangents_.data()) filter_.Load(threads_, kernel, /*transposed=*/true);
-      if (results.kernel) {
-        kernel_sums_ = sums_kernel_in_place ? results.kernel.As<A>() + kernel * filter_.size()
+      if (kernel_gradient) {
+        kernel_sums_ = sums_kernel_in_place ? kernel_gradient.As<A>() + kernel * filter_.size()
                                             : wide_kernel.Reserve(filter_.size());
         Clear(kernel_sums_, filter_.size());
       }
       ForEachRunOfImages(kernel, run, [&](int64_t first, int64_t images) {
-        if (results.kernel || wants_dots) x_.Read(threads_, first, images);
+        if (kernel_gradient || wants_dots) x_.Read(threads_, first, images);
         if (takes_turns) {
           x_sums.Read(threads_, first, images);
         } else if (wants_x) {
@@ -93,17 +98,27 @@ class Convolver {
         }
         const int64_t tiles = images * image_tiles_, waves = CeilDiv(tiles, wave_tiles_);
         for (int64_t wave = 0; wave < waves; ++wave) {
-          const Span own = {first * image_tiles_ + wave * tiles / waves,
-                            first * image_tiles_ + (wave + 1) * tiles / waves};
-          FillWave(own, wants_dots, results.columns, x_sums);
-          DrainWave(own, wants_x ? &x_sums : nullptr);
+          const Span wave_tiles = {first * image_tiles_ + wave * tiles / waves,
+                                   first * image_tiles_ + (wave + 1) * tiles / waves};
+          FillWave(wave_tiles, wants_dots, results, x_sums);
+          DrainWave(wave_tiles, wants_x ? &x_sums : nullptr);
         }
         if (wants_x) x_sums.Write(threads_);
       });
-      if (results.kernel && !sums_kernel_in_place) {
-        WriteRows(results.kernel, kernel * filter_.size(), 0, 1, filter_.size(), kernel_sums_, 0);
+      if (kernel_gradient && !sums_kernel_in_place) {
+        WriteRows(kernel_gradient, kernel * filter_.size(), 0, 1, filter_.size(), kernel_sums_, 0);
       }
     }
+  }
+
+  PlanDescription Describe() {
+    PlanDescription plan = {"convolution"};
+    if (problem_.columns.gradients.data) {
+      PlanWaves(problem_.columns.gradients.data);
+      plan.Add("scatter", binning_ ? "binned" : "owned", {"owned", "binned"});
+    }
+    plan.Add("tile", tile_pixels_);
+    return plan;
   }
 
  private:
@@ -172,11 +187,11 @@ class Convolver {
     const bool has_room = x_.bytes() + SumsFor(x_gradient, false).bytes() <= spare;
     const bool can_bin =
         Max(run * sizes_.rows * sizes_.heads, wave_tiles_ * ColumnsSize()) <= INT32_MAX;
-    if ((has_enough_owners && has_room) || !can_bin) return run;
+    const std::string_view wanted = hint_.Word("scatter");
+    const bool prefers_owners = wanted == "owned" || (wanted != "binned" && has_enough_owners);
+    if ((prefers_owners && has_room) || !can_bin) return run;
     run = plan(/*is_binned=*/true);
-    list_capacity_ = piece_pixels_ * updates;
-    bins_.emplace(Binning{wave_tiles_ * pieces_, list_capacity_, /*in_ranges=*/false},
-                  run * sizes_.rows * sizes_.heads, sizes_.channels, threads);
+    binning_ = {wave_tiles_ * pieces_, piece_pixels_ * updates, /*in_ranges=*/false};
     return run;
   }
 
@@ -261,11 +276,13 @@ class Convolver {
   int64_t ColumnsSize() const { return tile_pixels_ * filter_.column_stride(); }
   int64_t FeaturesSize() const { return tile_pixels_ * filter_.feature_stride(); }
   ColumnWorker<A>& WorkerOf(int id) {
-    return workers_.Get(id, folded_, *locator_, tangents_, filter_.column_stride(), list_capacity_);
+    return workers_.Get(id, folded_, *locator_, tangents_, filter_.column_stride(),
+                        binning_ ? binning_->capacity : 0);
   }
 
   const Threads& threads_;
   const Convolution& problem_;
+  const Hint& hint_;
   const SamplingTangents tangents_;
   const Sampling& sizes_;
   const Folded folded_;
@@ -277,33 +294,39 @@ class Convolver {
   int64_t tile_pixels_, image_tiles_, pieces_ = 1, piece_pixels_ = 0;
 
   // The backward pass's.
-  int64_t wave_tiles_ = 0, list_capacity_ = 0;
+  int64_t wave_tiles_ = 0;
   Buffer<A> features_, columns_, cotangents_;
   A* kernel_sums_ = nullptr;
+  std::optional<Binning> binning_;
   std::optional<Bins<A>> bins_;
 };
 
-Threads ThreadsFor(const Threads& pool, const Convolution& problem) {
-  const Sampling& sizes = problem.columns;
+Threads ThreadsFor(const Threads& pool, const Convolution& problem, const Hint& hint) {
+  const Sampling& sizes = problem.columns.problem;
   const double of_sample = sizes.channels * (problem.features / problem.feature_groups / 4.0) +
-                           CornersOf(problem.window) * (sizes.channels + 16);
-  return pool.For(double(sizes.coordinates.size) / sizes.rank * of_sample);
+                           CornersOf(problem.columns.map) * (sizes.channels + 16);
+  return pool.For(double(sizes.coordinates.size) / sizes.rank * of_sample, hint);
 }
 
 }  // namespace
 
-void ConvolutionForward(const Threads& pool, const Convolution& problem,
-                        const SamplingTangents& tangents) {
-  VisitWide(problem.columns.data, [&](auto zero) {
-    Convolver<decltype(zero)>(ThreadsFor(pool, problem), problem, tangents).Forward();
+void Convolve(const Threads& pool, const Convolution& problem, const Hint& hint) {
+  const Threads threads = ThreadsFor(pool, problem, hint);
+  VisitWide(problem.columns.problem.data, [&](auto zero) {
+    Convolver<decltype(zero)> convolver(threads, problem, hint);
+    problem.columns.direction == Direction::kBackward ? convolver.Backward() : convolver.Forward();
   });
 }
 
-void ConvolutionBackward(const Threads& pool, const Convolution& problem,
-                         const ConvolutionGradients& results) {
-  VisitWide(problem.columns.data, [&](auto zero) {
-    Convolver<decltype(zero)>(ThreadsFor(pool, problem), problem).Backward(results);
+PlanDescription DescribeConvolution(const Threads& pool, const Convolution& problem,
+                                    const Hint& hint) {
+  const Threads threads = ThreadsFor(pool, problem, hint);
+  PlanDescription plan;
+  VisitWide(problem.columns.problem.data, [&](auto zero) {
+    plan = Convolver<decltype(zero)>(threads, problem, hint).Describe();
   });
+  pool.Describe(threads, plan);
+  return plan;
 }
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

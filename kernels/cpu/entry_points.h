@@ -5,10 +5,10 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-void SamplingForward(const Threads&, const Sampling&, const AnyMap&, const SamplingTangents&);
-void SamplingBackward(const Threads&, const Sampling&, const AnyMap&, const SamplingGradients&);
-void ConvolutionForward(const Threads&, const Convolution&, const SamplingTangents&);
-void ConvolutionBackward(const Threads&, const Convolution&, const ConvolutionGradients&);
+void Sample(const Threads&, const SamplingPass&, const Hint&);
+void Convolve(const Threads&, const Convolution&, const Hint&);
 void RunPrelu(const Threads&, const Prelu&);
+PlanDescription DescribeSampling(const Threads&, const SamplingPass&, const Hint&);
+PlanDescription DescribeConvolution(const Threads&, const Convolution&, const Hint&);
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

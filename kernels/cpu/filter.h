@@ -20,8 +20,8 @@ class Filter {
  public:
   Filter(const Convolution& problem, int threads)
       : kernel_(problem.kernel),
-        taps_(problem.columns.samples),
-        channels_(problem.columns.heads * problem.columns.channels),
+        taps_(problem.columns.problem.samples),
+        channels_(problem.columns.problem.heads * problem.columns.problem.channels),
         groups_(problem.feature_groups),
         features_(problem.features),
         group_features_(features_ / groups_),

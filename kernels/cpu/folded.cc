@@ -4,9 +4,13 @@
 
 namespace jaxdeform::cpu {
 
+bool Folded::IsPossible(const Sampling& problem) {
+  const int64_t indices = Max(problem.rows, problem.batch * problem.queries) * problem.heads;
+  return problem.heads > 1 && !problem.layout.heads_last && indices <= INT32_MAX;
+}
+
 Folded::Folded(const Sampling& problem, bool wanted) : Sampling(problem) {
-  const bool fits = Max(rows, batch * queries) * heads <= INT32_MAX;
-  if (!wanted || heads == 1 || layout.heads_last || !fits) return;
+  if (!wanted || !IsPossible(problem)) return;
   if (mask) {
     mask_ = std::make_shared<Buffer<uint8_t>>();
     mask = {mask_->Reserve(mask.size * heads), mask.dtype, mask.size * heads};

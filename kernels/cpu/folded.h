@@ -14,7 +14,10 @@ namespace jaxdeform::cpu {
 
 // Query q and row s of head h become query q * folds + h and row s * folds + h.
 struct Folded : Sampling {
-  // Folds only if `wanted`, the layout allows it, and the folded indices fit in int32.
+  // Whether there are heads to fold, the layout allows it, and the folded indices fit in int32.
+  static bool IsPossible(const Sampling& problem);
+
+  // Folds only if that is `wanted` and possible. It reads the mask, if the problem has one.
   Folded(const Sampling& problem, bool wanted);
 
   int64_t folds = 1;

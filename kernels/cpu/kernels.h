@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/threads.h"
+#include "kernels/plans.h"
 #include "kernels/prelu.h"
 #include "kernels/sampling.h"
 
@@ -11,17 +12,12 @@ namespace jaxdeform::cpu {
 
 // A deformable convolution: `columns`, whose vectors are never stored whole, times a kernel.
 struct Convolution {
-  Sampling columns;
-  Window window;
+  SamplingPass columns;
   int64_t kernels, feature_groups, features;
 
   Array kernel;  // [kernels, N, C / feature_groups, F]; each serves B / kernels examples in a row.
   Array output;  // [B, Q, F]: the result or its cotangent.
-};
-
-struct ConvolutionGradients {
-  SamplingGradients columns;
-  Array kernel;
+  Array kernel_gradient;  // Of a backward pass. May be absent.
 };
 
 // The kernels as compiled for one instruction set.
@@ -29,13 +25,13 @@ struct Kernels {
   const char* name;
   int float_lanes;
 
-  // Given any tangent, a forward kernel writes its result's tangent instead.
-  void (*sampling_forward)(const Threads&, const Sampling&, const AnyMap&, const SamplingTangents&);
-  void (*sampling_backward)(const Threads&, const Sampling&, const AnyMap&,
-                            const SamplingGradients&);
-  void (*convolution_forward)(const Threads&, const Convolution&, const SamplingTangents&);
-  void (*convolution_backward)(const Threads&, const Convolution&, const ConvolutionGradients&);
+  void (*sample)(const Threads&, const SamplingPass&, const Hint&);
+  void (*convolve)(const Threads&, const Convolution&, const Hint&);
   void (*prelu)(const Threads&, const Prelu&);
+
+  // The plans that the first two would follow. These read no element of any array.
+  PlanDescription (*describe_sampling)(const Threads&, const SamplingPass&, const Hint&);
+  PlanDescription (*describe_convolution)(const Threads&, const Convolution&, const Hint&);
 };
 
 // Those that this processor can run, from the narrowest to the widest.

@@ -5,6 +5,10 @@
 namespace jaxdeform::cpu {
 namespace {
 
+// As hints spell them, in the order of the enumerators.
+constexpr const char* kPackings[] = {"none", "task", "shared"};
+constexpr const char* kScatters[] = {"none", "owned", "parts", "binned"};
+
 // A larger copy has no chance to stay in cache.
 constexpr int64_t kLargestPack = 32 << 20;
 
@@ -20,20 +24,21 @@ int64_t BytesOf(std::initializer_list<Array> arrays) {
 
 class Planner {
  public:
-  Planner(const Sampling& problem, int corners, const RowFormat& format, int threads,
-          const SamplingGradients& results)
+  Planner(const Sampling& problem, const Plan::Request& request)
       : problem_(problem),
-        format_(format),
-        threads_(threads),
-        corners_(corners),
+        hint_(request.hint),
+        format_(request.format),
+        threads_(request.threads),
+        corners_(request.corners),
         slices_(problem.batch * problem.heads),
-        reads_(ReadsOfSlice(problem, corners)),
-        gradient_size_(results.data.size),
-        sums_bytes_(problem.rows * format.summed_width * format.element_bytes),
+        reads_(ReadsOfSlice(problem, corners_)),
+        gradient_size_(request.results.data.size),
+        sums_bytes_(problem.rows * format_.summed_width * format_.element_bytes),
         operand_bytes_(
             BytesOf({problem.data, problem.coordinates, problem.weights, problem.vectors})),
-        spare_bytes_(
-            2 * (operand_bytes_ + BytesOf({results.data, results.coordinates, results.weights}))) {}
+        spare_bytes_(2 *
+                     (operand_bytes_ + BytesOf({request.results.data, request.results.coordinates,
+                                                request.results.weights}))) {}
 
   Plan WithoutScatter() const { return {Tasks(problem_, PartsForBalance(), threads_)}; }
 
@@ -43,7 +48,9 @@ class Planner {
       if (!CanBin()) throw std::invalid_argument("a shared data_grad takes under 2^32 vectors");
       return Binned();
     }
-    if (const int64_t parts = PartsForScatter(); parts > 1) {
+    const std::string_view wanted = hint_.Word("scatter");
+    if (wanted == "binned" && CanBin()) return Binned();
+    if (const int64_t parts = HintedParts(); parts > 1) {
       spare_bytes_ -= parts * slices_ * sums_bytes_;
       return {Tasks(problem_, parts, threads_), Plan::Packing::kNone, Plan::Scatter::kParts};
     }
@@ -51,7 +58,8 @@ class Planner {
     const int64_t bytes = format_.is_summed_in_place ? 0 : HeldAtOnce(owners) * sums_bytes_;
     // Binning about doubles the work.
     const bool idles = threads_ >= 3 * owners.count();
-    if (CanBin() && (idles || IsSparse() || bytes > spare_bytes_ / 2)) return Binned();
+    const bool prefers_bins = wanted != "owned" && (idles || IsSparse());
+    if (CanBin() && (prefers_bins || bytes > spare_bytes_ / 2)) return Binned();
     spare_bytes_ -= bytes;
     if (!wants_dots || threads_ <= owners.count()) {
       return {owners, Plan::Packing::kNone, Plan::Scatter::kOwned};
@@ -62,15 +70,22 @@ class Planner {
   // Scratch stays within twice the operands and results, and a pack gets what the sums leave.
   Plan::Packing PackingFor(const Tasks& tasks, int arrays) const {
     const int64_t bytes = problem_.rows * format_.packed_width * format_.element_bytes;
+    const auto fits = [&](int64_t slices) { return arrays * slices * bytes <= spare_bytes_; };
+    const std::string_view wanted = hint_.Word("packing");
+    if (wanted == "none") return Plan::Packing::kNone;
+    if (wanted == "task" && fits(HeldAtOnce(tasks))) return Plan::Packing::kByTask;
+    if (wanted == "shared" && fits(slices_)) return Plan::Packing::kShared;
+
     const bool uses_whole_lines = format_.is_read_in_place && tasks.most_heads() == problem_.heads;
     if (uses_whole_lines || !format_.IsWorthPacking(reads_, problem_.rows) ||
         tasks.most_heads() * bytes > kLargestPack) {
       return Plan::Packing::kNone;
     }
-    const auto fits = [&](int64_t slices) { return arrays * slices * bytes <= spare_bytes_; };
     const bool is_small = slices_ <= HeldAtOnce(tasks) || slices_ * bytes <= 2 * kLargestPack;
     if (tasks.parts() > 1 && is_small && fits(slices_)) return Plan::Packing::kShared;
-    return fits(HeldAtOnce(tasks)) ? Plan::Packing::kByTask : Plan::Packing::kNone;
+    const bool task_gains =
+        format_.IsWorthPacking(tasks.most_queries() * problem_.samples * corners_, problem_.rows);
+    return task_gains && fits(HeldAtOnce(tasks)) ? Plan::Packing::kByTask : Plan::Packing::kNone;
   }
 
  private:
@@ -97,6 +112,15 @@ class Planner {
     const bool pays = reads_ >= Max(parts, 8) * kUpdatesPerRow * problem_.rows &&
                       parts * slices_ * sums_bytes_ <= Min(kLargestSums, operand_bytes_);
     return pays ? Max(parts, 1) : 1;
+  }
+
+  // The same under the hint, if the parts' sums leave half of the scratch allowance.
+  int64_t HintedParts() const {
+    const int64_t usual = PartsForScatter();
+    const std::string_view scatter = hint_.Word("scatter");
+    if (scatter == "owned" || (scatter != "parts" && usual == 1)) return 1;
+    const int64_t parts = Min(hint_.Number("parts", Max(usual, 2)), problem_.queries);
+    return parts > 0 && parts <= spare_bytes_ / 2 / (slices_ * sums_bytes_) ? parts : usual;
   }
 
   // An update names its row and its vector in 32 bits.
@@ -135,6 +159,7 @@ class Planner {
   }
 
   const Sampling& problem_;
+  const Hint& hint_;
   const RowFormat format_;
   const int threads_, corners_;
   const int64_t slices_, reads_, gradient_size_, sums_bytes_, operand_bytes_;
@@ -163,13 +188,47 @@ Task Tasks::operator[](int64_t i) const {
           (part + 1) * queries_ / parts_};
 }
 
-Plan Plan::For(const Sampling& problem, int corners, const RowFormat& format, int threads,
-               const SamplingGradients& results, int arrays) {
-  Planner planner(problem, corners, format, threads, results);
-  Plan plan = results.data ? planner.WithScatter(results.coordinates || results.weights)
-                           : planner.WithoutScatter();
-  if (arrays > 0) plan.packing = planner.PackingFor(plan.tasks, arrays);
+Plan Plan::For(const Sampling& problem, const Request& request) {
+  Planner planner(problem, request);
+  Plan plan = request.results.data ? planner.WithScatter(request.results.OfCoefficients())
+                                   : planner.WithoutScatter();
+  if (request.arrays > 0) plan.packing = planner.PackingFor(plan.tasks, request.arrays);
   return plan;
+}
+
+PlanDescription Plan::Describe(const Sampling& problem, const Request& request) {
+  const Plan plan = For(problem, request);
+  PlanDescription description = {request.results ? "dot" : "gather"};
+  // Records a choice, with the values that the planner would really follow.
+  const auto add = [&](const std::string& key, auto chosen, const std::vector<std::string>& all) {
+    std::vector<std::string> followed;
+    for (const std::string& value : all) {
+      const Hint hint = request.hint.With(key, value);
+      const Request other = {request.corners, request.format, request.threads,
+                             request.results, request.arrays, hint};
+      if (chosen(For(problem, other)) == value) followed.push_back(value);
+    }
+    description.Add(key, chosen(plan), followed);
+  };
+  if (plan.scatter != Scatter::kNone) {
+    description.kernel = kScatters[int(plan.scatter)] + std::string("_scatter");
+    add("scatter", [](const Plan& p) { return kScatters[int(p.scatter)]; },
+        {kScatters + 1, std::end(kScatters)});
+  }
+  if (plan.scatter == Scatter::kParts) {
+    add("parts", [](const Plan& p) { return std::to_string(p.tasks.parts()); }, {"2", "8", "32"});
+  } else if (plan.scatter == Scatter::kBinned) {
+    description.Add("bins", plan.binning.in_ranges ? "ranges" : "waves");
+  }
+  if (request.arrays > 0) {
+    add("packing", [](const Plan& p) { return kPackings[int(p.packing)]; },
+        {kPackings, std::end(kPackings)});
+  }
+  description.Add("tasks", plan.tasks.count() + (plan.owners ? plan.owners->count() : 0));
+  if (plan.packing == Packing::kByTask && problem.mask) {
+    description.note = "A task packs its rows only if the mask leaves it enough queries.";
+  }
+  return description;
 }
 
 bool IsWorthFolding(const Sampling& problem, int corners, int64_t element_bytes) {

@@ -1,12 +1,13 @@
 // How a pass of a sampling op is shared out, and what it may copy.
 //
-// Only `parts` of Scatter::kParts decide the order of any sum, and they follow from the shapes.
-// Everything else may depend on the number of threads.
+// Only the `parts` of Scatter::kParts decide the order of any sum, and they follow from the shapes
+// and the hint. Everything else may depend on the number of threads.
 #pragma once
 
 #include <optional>
 
 #include "kernels/cpu/folded.h"
+#include "kernels/plans.h"
 
 namespace jaxdeform::cpu {
 
@@ -56,19 +57,28 @@ struct Binning {
 struct Plan {
   enum class Packing {
     kNone,
-    kByTask,  // Each copies the heads that it reads, if it reads enough of them.
+    kByTask,  // Each task copies the heads that it reads.
     kShared,  // The threads copy all of the data first.
   };
   enum class Scatter {
     kNone,
     kOwned,   // One task adds up the whole of a slice, which is one head of one example.
-    kParts,   // Several do, each into sums of its own. For many samples on a small map.
+    kParts,   // Several do, each into private sums. For many samples on a small map.
     kBinned,  // Tasks list their updates, and the rows' owners add those; see bins.h.
   };
 
-  // With no `results`, for the forward or the tangent pass. `arrays` is how many it reads rows of.
-  static Plan For(const Sampling& problem, int corners, const RowFormat& format, int threads,
-                  const SamplingGradients& results, int arrays);
+  // What the planner is told besides the problem.
+  struct Request {
+    int corners;
+    RowFormat format;
+    int threads;
+    SamplingGradients results;  // None in a forward or tangent pass.
+    int arrays;                 // How many arrays the pass reads rows of: the data, its tangent.
+    const Hint& hint;           // Of scatter, parts and packing.
+  };
+
+  static Plan For(const Sampling& problem, const Request& request);
+  static PlanDescription Describe(const Sampling& problem, const Request& request);
 
   Tasks tasks;
   Packing packing = Packing::kNone;

@@ -6,21 +6,15 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
 
 template <typename A>
-Plan PlanFor(const Threads& threads, const Sampling& problem, const AnyMap& map,
-             const SamplingGradients& results, int arrays) {
-  return Plan::For(problem, CornersOf(map), FormatOf<A>(problem), threads.count(), results, arrays);
-}
-
-template <typename A>
 void FillIfShared(const Threads& threads, const Pass<A>& pass, Pack<A>& pack) {
   if (pass.plan.packing == Plan::Packing::kShared) pack.FillAll(threads);
 }
 
 template <typename A>
-void Forward(const Threads& threads, const Folded& problem, const AnyMap& map,
+void Forward(const Threads& threads, const Folded& problem, const AnyMap& map, const Plan& plan,
              const SamplingTangents& tangents) {
   const GatherTerms<A> terms(problem, tangents);
-  Pass<A> pass = {problem, map, PlanFor<A>(threads, problem, map, {}, terms.per_entry()), tangents};
+  Pass<A> pass = {problem, map, plan, tangents};
   if (terms.reads_rows()) FillIfShared(threads, pass, pass.rows);
   if (terms.reads_tangent_rows()) FillIfShared(threads, pass, pass.tangent_rows);
   MapPages(threads, problem.vectors.data, problem.vectors.bytes());
@@ -33,15 +27,14 @@ void Forward(const Threads& threads, const Folded& problem, const AnyMap& map,
 template <typename A>
 class Backward {
  public:
-  Backward(const Threads& threads, const Folded& problem, const AnyMap& map,
+  Backward(const Threads& threads, const Folded& problem, const AnyMap& map, const Plan& plan,
            const SamplingGradients& results)
       : threads_(threads),
         problem_(problem),
         results_(results),
         width_(PaddedWidth<A>(problem.channels)),
         slice_size_(problem.rows * width_),
-        pass_{problem, map,
-              PlanFor<A>(threads, problem, map, results, results.coordinates || results.weights)},
+        pass_{problem, map, plan},
         tasks_(pass_.plan.tasks),
         workers_(threads) {}
 
@@ -181,32 +174,54 @@ class Backward {
   PerWorker<Worker<A>> workers_;
 };
 
-// Calls f(a zero of the wide type, the threads that the work pays for, the problem to solve).
+// Calls f(a zero of the wide type, the threads that the work pays for, the problem to solve, the
+// request for its plan).
 template <typename F>
-void Prepare(const Threads& pool, const Sampling& problem, const AnyMap& map, F f) {
-  const int corners = CornersOf(map);
+void Prepare(const Threads& pool, const SamplingPass& pass, const Hint& hint, F f) {
+  const Sampling& problem = pass.problem;
+  const int corners = CornersOf(pass.map);
   const double reads = double(problem.queries) * problem.samples * corners * problem.siblings();
   const double work = reads * (problem.channels + 16) + double(problem.rows) * problem.channels;
+  const Threads threads = pool.For(work * problem.batch * problem.heads, hint);
   VisitWide(problem.data, [&](auto zero) {
-    f(zero, pool.For(work * problem.batch * problem.heads),
-      Folded(problem, IsWorthFolding(problem, corners, sizeof(zero))));
+    using A = decltype(zero);
+    const bool folds = hint.Number("fold", IsWorthFolding(problem, corners, sizeof(A)));
+    const Folded folded(problem, folds);
+    const int arrays = pass.direction == Direction::kBackward
+                           ? pass.gradients.OfCoefficients()
+                           : GatherTerms<A>(problem, pass.tangents).per_entry();
+    f(zero, threads, folded,
+      Plan::Request{corners, FormatOf<A>(folded), threads.count(), pass.gradients, arrays, hint});
   });
 }
 
 }  // namespace
 
-void SamplingForward(const Threads& pool, const Sampling& problem, const AnyMap& map,
-                     const SamplingTangents& tangents) {
-  Prepare(pool, problem, map, [&](auto zero, const Threads& threads, const Folded& folded) {
-    Forward<decltype(zero)>(threads, folded, map, tangents);
-  });
+void Sample(const Threads& pool, const SamplingPass& pass, const Hint& hint) {
+  Prepare(pool, pass, hint,
+          [&](auto zero, const Threads& threads, const Folded& problem, Plan::Request request) {
+            using A = decltype(zero);
+            const Plan plan = Plan::For(problem, request);
+            if (pass.direction == Direction::kBackward) {
+              Backward<A>(threads, problem, pass.map, plan, pass.gradients).Run();
+            } else {
+              Forward<A>(threads, problem, pass.map, plan, pass.tangents);
+            }
+          });
 }
 
-void SamplingBackward(const Threads& pool, const Sampling& problem, const AnyMap& map,
-                      const SamplingGradients& results) {
-  Prepare(pool, problem, map, [&](auto zero, const Threads& threads, const Folded& folded) {
-    Backward<decltype(zero)>(threads, folded, map, results).Run();
-  });
+PlanDescription DescribeSampling(const Threads& pool, const SamplingPass& pass, const Hint& hint) {
+  SamplingPass unmasked = pass;  // Folding would read the mask.
+  unmasked.problem.mask = {};
+  PlanDescription plan;
+  Prepare(pool, unmasked, hint,
+          [&](auto, const Threads& threads, Folded problem, Plan::Request request) {
+            problem.mask = pass.problem.mask;
+            plan = Plan::Describe(problem, request);
+            if (Folded::IsPossible(pass.problem)) plan.Add("fold", problem.folds > 1, {0, 1});
+            pool.Describe(threads, plan);
+          });
+  return plan;
 }
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

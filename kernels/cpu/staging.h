@@ -95,7 +95,9 @@ class RowStage {
     first_ = batch * problem_.rows * stride_;
     first_slice_ = batch * problem_.heads;
     if (!may_pack_) return;
-    pack_ = FormatOf<A>(problem_).IsWorthPacking(reads, problem_.rows) ? &task_pack_ : nullptr;
+    // The planner has counted the reads, unless a mask drops some.
+    const bool packs = !problem_.mask || FormatOf<A>(problem_).IsWorthPacking(reads, problem_.rows);
+    pack_ = packs ? &task_pack_ : nullptr;
     if (pack_) task_pack_.Fill(Threads(1, nullptr), first_slice_ + first_head, heads);
   }
 

@@ -79,9 +79,18 @@ void Threads::Model(int64_t tasks, const Body& body) const {
   }
 }
 
-Threads Threads::For(double work) const {
-  if (is_forced_) return *this;
-  return {static_cast<int>(std::min<double>(count_, work / kWorkPerThread)), schedule_};
+Threads Threads::For(double work, const Hint& hint) const {
+  const int worth_waking = is_forced_ ? count_ : std::min<double>(count_, work / kWorkPerThread);
+  Threads threads = *this;
+  threads.count_ = std::clamp(hint.Number("threads", worth_waking), 1, count_);
+  return threads;
+}
+
+void Threads::Describe(const Threads& taken, PlanDescription& plan) const {
+  std::vector<int> counts;
+  for (int count = 1; count < count_; count *= 4) counts.push_back(count);
+  if (count_ > 1) counts.push_back(count_);
+  plan.Add("threads", taken.count_, counts);
 }
 
 void Threads::ForEach(int64_t tasks, const Body& body) const {

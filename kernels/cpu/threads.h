@@ -5,6 +5,8 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/plans.h"
+
 namespace jaxdeform::cpu {
 
 class Threads {
@@ -23,8 +25,12 @@ class Threads {
 
   int count() const { return count_; }
 
-  // Returns the same pool, limited to as many threads as are worth waking for `work` multiply-adds.
-  Threads For(double work) const;
+  // Returns the same pool, limited to as many threads as are worth waking for `work` multiply-adds,
+  // or to the number that the hint gives for "threads".
+  Threads For(double work, const Hint& hint = {}) const;
+
+  // Records how many threads a plan takes of this pool, and the counts that a tuner should try.
+  void Describe(const Threads& taken, PlanDescription& plan) const;
 
   // Runs `body` for each task in [0, tasks). No two tasks run at once with the same `worker`,
   // which is below count(). Rethrows the first exception of any task.

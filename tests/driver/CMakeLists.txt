@@ -10,6 +10,5 @@ include(${root}/cpp/cmake/cpu.cmake)
 
 jaxdeform_add_cpu_kernels(kernels)
 add_executable(driver driver.cc ${root}/cpp/call.cc ${root}/cpp/ops.cc ${kernels})
-target_include_directories(driver SYSTEM PRIVATE ${FFI_INCLUDE})
 target_compile_options(driver PRIVATE ${JAXDEFORM_WARNINGS})
 target_link_libraries(driver PRIVATE pthread)

@@ -17,15 +17,15 @@ from tests.support.cases import OPS, SAMPLERS
 from tests.support.harness import assert_matches_oracle
 from tests.support.processes import ROOT
 
-# XLA_FFI_DataType.
-DTYPES = {"bool": 1, "int32": 4, "int64": 5, "uint8": 6}
-DTYPES |= {"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16}
+# In the order of the C++ enums.
+DTYPES = ["float32", "bfloat16", "float16", "float64", "int32", "uint16", "uint8", "bool"]
+DIRECTIONS = ["forward", "tangent", "backward"]
 
 
 def build(name, *options):
     folder = ROOT / "build" / f"driver-{name}"
     configure = ["cmake", "-S", ROOT / "tests/driver", "-B", folder, "-G", "Ninja"]
-    subprocess.run([*configure, f"-DFFI_INCLUDE={jax.ffi.include_dir()}", *options], check=True)
+    subprocess.run([*configure, *options], check=True)
     subprocess.run(["cmake", "--build", folder], check=True)
     return folder / "driver"
 
@@ -50,22 +50,30 @@ def under_tsan():
     return ["setarch", platform.machine(), "-R", driver]  # TSan needs addresses that it expects.
 
 
-def item(kind, name, x):
-    header = f"{kind} {name} {DTYPES[x.dtype.name]} {x.ndim} {' '.join(map(str, x.shape))}".strip()
-    return f"{header}\n".encode() + (b"" if kind == "result" else np.asarray(x).tobytes())
+def listed(numbers):
+    return " ".join(map(str, [len(numbers), *numbers]))
+
+
+def buffer(kind, x):
+    header = f"{kind} {DTYPES.index(x.dtype.name)} {listed(x.shape)}\n".encode()
+    return header + (b"" if kind == "result" else np.asarray(x).tobytes())
+
+
+def attribute(name, x):
+    if np.ndim(x):
+        return f"list {name} {listed(x)}\n".encode()
+    kind = {"U": "string", "b": "bool", "i": "int", "f": "float"}[np.asarray(x).dtype.kind]
+    return f"{kind} {name} {int(x) if kind == 'bool' else x}\n".encode()
 
 
 def run_in(command, threads, reports, call):
-    items = [item("operand", *pair) for pair in call.operands.items()]
-    items += [item("result", *pair) for pair in call.results.items()]
-    for name, x in sorted(call.config().items()):
-        if isinstance(x, str):
-            items.append(item("string", name, np.frombuffer(x.encode(), np.uint8)))
-        else:
-            items.append(item("array" if np.ndim(x) else "scalar", name, np.array(x)))
-    op, version = "_".join(call.target.split("_")[2:-2]), call.target.rpartition("_v")[2]
+    items = [buffer("operand", x) for x in call.operands.values()]
+    items += [buffer("result", x) for x in call.results.values()]
+    items += [attribute(*pair) for pair in call.config().items()]
+    *op, direction, _ = call.target.split("_")[2:]
+    arguments = ["_".join(op), str(DIRECTIONS.index(direction)), str(threads)]
     done = subprocess.run(
-        [*command, op, version, str(threads)], input=b"".join(items), capture_output=True
+        [*command, *arguments], input=b"".join(items), capture_output=True
     )
     assert done.returncode == 0, done.stderr.decode()
     reports.append(done.stderr.decode().split())
