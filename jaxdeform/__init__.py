@@ -19,6 +19,7 @@ from jaxdeform._ops.prelu import prelu
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
 from jaxdeform._ops.quadtree_attention import quadtree_attention
 from jaxdeform._ops.sample import sample
+from jaxdeform._plans.explain import explain
 
 _onnx_hook.install()
 
@@ -29,6 +30,7 @@ __all__ = [
     "deform_aggregate",
     "deform_attention",
     "deform_conv",
+    "explain",
     "export_checks",
     "geometric_kernel_attention",
     "kernel_window",

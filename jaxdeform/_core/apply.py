@@ -1,4 +1,4 @@
-"""Applies an op to checked operands, as the primitive or as the plain form."""
+"""Applies an op to checked operands, as the primitive or as its XLA form."""
 
 import jax
 
@@ -16,7 +16,7 @@ def _on_one_shard(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array
         for i, x in enumerate(operands)
     ]
     if settings.implementation != "xla":
-        return derivatives.bind(op, settings, *arrays)[0]
+        return derivatives.bind(op, passes.Pass(), settings, *arrays)[0]
     result = passes.plain_forward(op, *arrays)
     if settings.deterministic_grad:
         result *= deterministic_one_p.bind(name=op.name).astype(result.dtype)
@@ -26,7 +26,7 @@ def _on_one_shard(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array
 def _apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:
     def run(shard: sharding.Shard, *arrays: jax.Array) -> jax.Array:
         local, arrays = op.for_shard(shard, arrays)
-        return _on_one_shard(local, settings, *arrays)
+        return _on_one_shard(local, settings, *sharding.vary_alike(arrays))
 
     layouts = [operand.axes for operand in op.operands]
     splits = op.splits(op.sizes(operands))

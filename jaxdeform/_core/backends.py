@@ -3,20 +3,17 @@
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jax
 
-from jaxdeform._core import strategies
-
-# XLA queues a handler for an unknown platform in silence, so these spellings matter.
+# XLA silently accepts a handler for a platform that it does not know, so these spellings matter.
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
-# Equal to kRevision in cpp/call.h.
-_REVISION = 5
+# Equal to kRevision in cpp/module.h.
+_REVISION = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +24,13 @@ class Backend:
     is_gpu: bool = False
     why_missing: str = ""
 
-    @property
-    def strategy(self) -> strategies.Strategy:
-        return strategies.GPU if self.is_gpu else strategies.CPU
+    def target(self, op: str, direction: str, version: int) -> str:
+        return f"jaxdeform_{'gpu' if self.is_gpu else 'cpu'}_{op}_{direction}_v{version}"
 
-    def target(self, handler: str, version: int, direction: str) -> str:
-        return f"jaxdeform_{self.strategy.name}_{handler}_{direction}_v{version}"
-
-    def targets(self) -> Iterator[tuple[str, Any]]:
-        """Each target's name and handler. A handler tells the passes apart by their operands."""
-        for (handler, version), capsule in (self.module.handlers() if self.module else {}).items():
-            for direction in ("forward", "backward", "tangent"):
-                yield self.target(handler, version, direction), capsule
+    def targets(self) -> dict[str, Any]:
+        """The FFI handlers by target name, including those that older exports call."""
+        handlers = self.module.handlers() if self.module else {}
+        return {self.target(*key): capsule for key, capsule in handlers.items()}
 
 
 def _how_to_build(platform: str) -> str:
@@ -57,7 +49,7 @@ def _require_current(module: ModuleType, platform: str) -> None:
 
 def register(module: ModuleType, platform: str, *, is_gpu: bool) -> Backend:
     backend = Backend(module, is_gpu)
-    for name, capsule in backend.targets():
+    for name, capsule in backend.targets().items():
         jax.ffi.register_ffi_target(name, capsule, platform=_XLA_PLATFORMS[platform])
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return backend
@@ -94,5 +86,5 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 
     The exported program then runs wherever jaxdeform is imported, in this release or a later one.
     """
-    names = {name for backend in BACKENDS.values() for name, _ in backend.targets()}
+    names = {name for backend in BACKENDS.values() for name in backend.targets()}
     return tuple(jax.export.DisabledSafetyCheck.custom_call(name) for name in sorted(names))

@@ -1,11 +1,10 @@
-"""Custom calls into a backend, as an op's `forward` and `backward` make them."""
+"""Makes the custom calls of a pass, and asks the backend's planner about them."""
 
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +17,12 @@ from jax.typing import DTypeLike
 
 from jaxdeform._core.backends import Backend
 from jaxdeform._core.checks import is_static
-from jaxdeform._core.strategies import Scatter, Strategy
 
 Attribute = bool | int | float | str | tuple[int, ...]
+Direction = Literal["forward", "tangent", "backward"]
+
+# Where a size must be chosen for a symbolic batch axis, it is taken to be this long.
+TYPICAL_BATCH = 8
 
 
 class Typed(Protocol):
@@ -31,27 +33,97 @@ class Typed(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class Call:
+    """One custom call, with its buffers by name. `cpp/call.h` gives the convention.
+
+    A result that has an operand's name is that operand, updated in place.
+    """
+
+    caller: "Caller"
+    direction: Direction
+    operands: Mapping[str, Any]
+    results: Mapping[str, Typed]
+    attributes: Mapping[str, Attribute]
+
+    def plan(self, batch: Sequence[int], device: int) -> dict[str, Any]:
+        """The plan that the handler would follow for a batch of this shape; see `cpp/module.h`."""
+
+        def types(buffers: Mapping[str, Typed]) -> list[tuple[str, list[int]]]:
+            return [(np.dtype(x.dtype).name, resize(x.shape)) for x in buffers.values()]
+
+        def resize(shape: tuple[int, ...]) -> list[int]:
+            leading = [1 if old == 1 else new for old, new in zip(shape, batch, strict=False)]
+            return [*leading, *shape[len(batch) :]]
+
+        buffers = types(self.operands), types(self.results)
+        return self.caller.module.plan(
+            self.caller.op, self.direction, *buffers, self._all_attributes(), device
+        )
+
+    def run(self) -> dict[str, jax.Array]:
+        caller = self.caller
+        caller.log.append(self)
+        call = self._with_symbolic_attributes_as_operands()
+        target = caller.backend.target(caller.op, self.direction, caller.module.version)
+        names = list(call.operands)
+        values = _primitive(target).bind(
+            *call.operands.values(),
+            target=target,
+            results=tuple((tuple(x.shape), np.dtype(x.dtype)) for x in self.results.values()),
+            aliases=tuple((names.index(x), i) for i, x in enumerate(self.results) if x in names),
+            attributes=tuple(call._all_attributes().items()),
+        )
+        if caller.backend.is_gpu:
+            # Without the barrier, XLA may place a result inside the array that it is later written
+            # to, even though the kernel is still reading that array.
+            values = [jax.lax.optimization_barrier(x) for x in values]
+        return dict(zip(self.results, values, strict=True))
+
+    def _all_attributes(self) -> dict[str, Attribute]:
+        return {
+            **self.attributes,
+            **({"hint": self.caller.hint} if self.caller.hint else {}),
+            "operands": " ".join(self.operands),
+            "results": " ".join(self.results),
+            "batch_rank": len(self.caller.batch),
+        }
+
+    def _with_symbolic_attributes_as_operands(self) -> "Call":
+        """An attribute cannot hold symbolic sizes, so they become the shape of an empty operand."""
+        operands, attributes = dict(self.operands), dict(self.attributes)
+        for name, value in self.attributes.items():
+            if not is_static(*(sizes := value if isinstance(value, tuple) else (value,))):
+                del attributes[name]
+                operands[f"{name}_as_shape"] = jnp.zeros((*self.caller.batch, 0, *sizes), jnp.int32)
+        return dataclasses.replace(self, operands=operands, attributes=attributes)
+
+
+@dataclasses.dataclass(frozen=True)
 class Caller:
-    """Makes the calls of one pass of one op, while that is lowered for one backend."""
+    """What the custom calls of one pass have in common, while it is lowered for one backend.
+
+    Attributes:
+      op: the op's name in the targets.
+      devices: how many devices XLA may split the batch between.
+      deterministic: whether a GPU must give the same bits on every run. A CPU always does.
+      hint: choices that override the planner's rules, such as `"scatter=merged tile=4"`.
+      log: the calls that have been made so far.
+    """
 
     backend: Backend
-    handler: str
-    version: int
-    direction: str
+    op: str
     batch: tuple[int, ...]
-    devices: int  # That XLA may split the batch between.
+    devices: int
     deterministic: bool
+    hint: str
+    log: list[Call]
 
     @property
-    def strategy(self) -> Strategy:
-        return self.backend.strategy
-
-    @property
-    def scatter(self) -> Scatter:
-        return self.strategy.reproducible_scatter if self.deterministic else self.strategy.scatter
+    def module(self) -> Any:
+        return self.backend.module
 
     def merge(self, x: jax.Array, *axes: int) -> jax.Array:
-        """`x`, broadcast over the batch, with the rest of its axes reshaped to `axes`."""
+        """Broadcasts `x` over the batch, and reshapes its other axes to `axes`."""
         full = jnp.broadcast_to(x, (*self.batch, *x.shape[len(self.batch) :]))
         return full.reshape(*self.batch, *axes)
 
@@ -62,59 +134,34 @@ class Caller:
         """The batch axes over which `x` is broadcast."""
         return tuple(i for i, size in enumerate(self.batch) if x.shape[i] != size)
 
-    def examples(self) -> int:
-        """The size of the batch, for tuning. A symbolic axis counts as 8."""
-        return math.prod(size if isinstance(size, int) else 8 for size in self.batch)
+    def typical_batch(self) -> list[int]:
+        return [size if is_static(size) else TYPICAL_BATCH for size in self.batch]
 
     def call(
         self,
+        direction: Direction,
         operands: Mapping[str, jax.Array],
         results: Mapping[str, Typed],
         **attributes: Attribute,
     ) -> dict[str, jax.Array]:
-        """Calls the handler. `cpp/call.h` gives the convention.
+        return Call(self, direction, operands, results, attributes).run()
 
-        Args:
-          operands: arrays by name.
-          results: anything with a shape and a dtype, by name. One that has an operand's name is
-            that operand, updated in place.
-          **attributes: static options.
-        """
-        # Symbolic sizes travel as the shape of an empty operand.
-        sizes = {name: x if isinstance(x, tuple) else (x,) for name, x in attributes.items()}
-        symbolic = {name: x for name, x in sizes.items() if not is_static(*x)}
-        attributes = {name: x for name, x in attributes.items() if name not in symbolic}
-        operands = dict(operands) | {
-            f"{name}_as_shape": jnp.zeros((*self.batch, 0, *sizes), jnp.int32)
-            for name, sizes in symbolic.items()
-        }
-        names = {"operands": " ".join(operands), "results": " ".join(results)}
-        target = self.backend.target(self.handler, self.version, self.direction)
-        values = _primitive(target).bind(
-            *operands.values(),
-            target=target,
-            results=tuple((tuple(x.shape), np.dtype(x.dtype)) for x in results.values()),
-            aliases=tuple(
-                (list(operands).index(name), i)
-                for i, name in enumerate(results)
-                if name in operands
-            ),
-            attributes=tuple({**attributes, **names, "batch_rank": len(self.batch)}.items()),
-        )
-        if self.strategy.fences_results:
-            values = [jax.lax.optimization_barrier(x) for x in values]
-        return dict(zip(results, values, strict=True))
+
+def splittable_axes(buffers: Iterable[Typed], batch_rank: int) -> list[int]:
+    """The sizes of the batch axes that XLA can split: up to the first that a buffer broadcasts."""
+    by_axis = itertools.islice(zip(*(x.shape for x in buffers), strict=False), batch_rank)
+    return [sizes[0] for sizes in itertools.takewhile(lambda sizes: len(set(sizes)) == 1, by_axis)]
 
 
 def _sharding_rule(ctx: Any, batch: Sequence[int]) -> Any:
-    """Ties the batch axes of all buffers together, and no others."""
+    """The Shardy rule that all buffers share their batch axes, and no other axis."""
     sizes = list(batch)
     fresh = itertools.count(len(batch))
 
     def mapping(aval: Any) -> Any:
-        own = aval.shape[len(batch) :]
-        sizes.extend(own)
-        factors = [*range(len(batch)), *(next(fresh) for _ in own)]
+        other_axes = aval.shape[len(batch) :]
+        sizes.extend(other_axes)
+        factors = [*range(len(batch)), *(next(fresh) for _ in other_axes)]
         return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([i]) for i in factors])
 
     operands, results = ([mapping(a) for a in avals] for avals in (ctx.avals_in, ctx.avals_out))
@@ -127,15 +174,13 @@ def _lower_call(
     ctx: Any, *operands: ir.Value, target: str, results: Any, aliases: Any, attributes: Any
 ) -> Any:
     config = {k: np.array(v, np.int64) if isinstance(v, tuple) else v for k, v in attributes}
-    shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
-    # XLA can split the batch axes that all buffers have in full, up to the first that one lacks.
-    by_axis = itertools.islice(zip(*shapes, strict=False), int(config["batch_rank"]))
-    batch = [sizes[0] for sizes in itertools.takewhile(lambda own: len(set(own)) == 1, by_axis)]
+    buffers = [*ctx.avals_in, *ctx.avals_out]
+    batch = splittable_axes(buffers, int(config["batch_rank"]))
     extra = {}
     # Without these attributes XLA gathers a sharded batch onto every device.
     if batch:
         frontend, sharding_rule = {"num_batch_dims": str(len(batch))}, _sharding_rule(ctx, batch)
-        if all(is_static(*shape) for shape in shapes):
+        if all(is_static(*x.shape) for x in buffers):
             extra["sdy.sharding_rule"] = sharding_rule
         else:
             # Until its sizes are known the call has extra operands, for which Shardy would refuse
@@ -150,9 +195,9 @@ def _lower_call(
 
 @functools.cache
 def _primitive(target: str) -> Primitive:
-    """One for each target, since XLA, and so a profile, names an instruction after its primitive.
+    """Each target has a primitive, because profiles name an instruction after its primitive.
 
-    It is only ever bound while an op is being lowered, so no transformation meets it.
+    It is only ever bound while an op is being lowered, so it needs no transformation rules.
     """
     call_p = Primitive(target)
     call_p.multiple_results = True

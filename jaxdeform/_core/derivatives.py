@@ -13,30 +13,28 @@ from jax.interpreters import ad, partial_eval
 
 from jaxdeform._core import passes, sharding
 from jaxdeform._core.op import Op
-from jaxdeform._core.passes import Positions, Wanted
+from jaxdeform._core.passes import Pass, Positions
 from jaxdeform._core.primitive import op_p
 from jaxdeform._core.settings import Settings
 
 
-def bind(
-    op: Op, settings: Settings, *arrays: Any, wanted: Wanted = None, moving: Positions = ()
-) -> list[jax.Array]:
-    return op_p.bind(*arrays, op=op, wanted=wanted, moving=moving, mapped=0, settings=settings)
+def bind(op: Op, pass_: Pass, settings: Settings, *arrays: Any) -> list[jax.Array]:
+    return op_p.bind(*arrays, op=op, pass_=pass_, settings=settings)
 
 
-# `wanted` is static, and no residual: JAX keeps one residual tree for all traces of a call, so an
-# earlier trace would get a later one's answer.
+# `wanted` must be a static argument and not a residual. JAX keeps one residual tree for all traces
+# of a call, so an earlier trace would see a later one's value.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _reversible(op: Op, settings: Settings, wanted: Positions, *operands: Any) -> jax.Array:
-    return bind(op, settings, *operands)[0]
+    return bind(op, Pass(), settings, *operands)[0]
 
 
 def _forward(op: Op, settings: Settings, wanted: Positions, *operands: Any) -> tuple[Any, Any]:
-    return bind(op, settings, *operands)[0], operands
+    return bind(op, Pass(), settings, *operands)[0], operands
 
 
 def _backward(op: Op, settings: Settings, wanted: Positions, operands: Any, cotangent: Any) -> Any:
-    gradients = bind(op, settings, *operands, cotangent, wanted=wanted)
+    gradients = bind(op, Pass("backward", wanted), settings, *operands, cotangent)
     return tuple(passes.replace([None] * len(operands), wanted, gradients))
 
 
@@ -46,7 +44,7 @@ _reversible.defvjp(_forward, _backward)
 def _pull_back(
     op: Op, settings: Settings, operands: Sequence[Any], wanted: Positions, cotangent: Any
 ) -> Sequence[jax.Array]:
-    """The gradients at `wanted`."""
+    """The gradients of the operands at the positions `wanted`."""
 
     def gradients(cotangent: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:
         def forward(*chosen: jax.Array) -> jax.Array:
@@ -60,9 +58,8 @@ def _pull_back(
     return jax.core.eval_jaxpr(live, [], cotangent, *operands)
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-    op, settings, count = params["op"], params["settings"], len(params["op"].operands)
-    results = op_p.bind(*primals, **params)
+def _jvp(primals: Any, tangents: Any, *, op: Op, pass_: Pass, settings: Settings) -> Any:
+    count, results = len(op.operands), bind(op, pass_, settings, *primals)
     live = [
         i
         for i, tangent in enumerate(tangents)
@@ -71,31 +68,23 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     given = [tangents[i] for i in live]
     if not live:
         return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    if len(primals) == count:
-        return results, bind(op, settings, *primals, *given, moving=tuple(live))
+    if pass_.direction == "forward":
+        return results, bind(op, Pass("tangent", tuple(live)), settings, *primals, *given)
     if live[0] >= count:  # Both derivative passes are linear in what follows the operands.
-        moving = tuple(i for at, i in enumerate(params["moving"], count) if at in live)
-        return results, op_p.bind(*primals[:count], *given, **{**params, "moving": moving})
+        if pass_.direction == "tangent":
+            pass_ = pass_.at(pass_.positions[i - count] for i in live)
+        return results, bind(op, pass_, settings, *primals[:count], *given)
 
-    # Second derivatives are those of the plain form.
-    of_pass = {name: value for name, value in params.items() if name != "settings"}
+    # Second derivatives are those of the XLA form.
     _, second = jax.jvp(
-        lambda *chosen: passes.plain(*passes.replace(primals, live, chosen), **of_pass),
+        lambda *chosen: passes.plain(*passes.replace(primals, live, chosen), op=op, pass_=pass_),
         [primals[i] for i in live],
         given,
     )
     return results, second
 
 
-def _transpose(
-    cotangents: Any,
-    *arrays: Any,
-    op: Op,
-    wanted: Wanted,
-    moving: Positions,
-    mapped: int,
-    settings: Settings,
-) -> list[Any]:
+def _transpose(cotangents: Any, *arrays: Any, op: Op, pass_: Pass, settings: Settings) -> list[Any]:
     """The two derivative passes are each other's transposes."""
     count, nothing = len(op.operands), [None] * len(arrays)
     linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
@@ -104,7 +93,7 @@ def _transpose(
     if not given:
         return nothing
     if linear[0] < count:
-        if len(arrays) > count or len(linear) > 1 or not op.operands[linear[0]].is_linear:
+        if pass_.direction != "forward" or len(linear) > 1 or not op.operands[linear[0]].is_linear:
             names = " and ".join(op.operands[i].name for i in linear if i < count)
             raise ValueError(
                 f"{op.name}: only a linear function has a transpose, got one of {names}"
@@ -112,8 +101,8 @@ def _transpose(
         # The gradient of a linear operand is the same wherever it is taken.
         operands[linear[0]] = ad.zeros_like_aval(arrays[linear[0]].aval)
         results = _pull_back(op, settings, operands, tuple(linear), *cotangents)
-    elif wanted is None:
-        chosen = tuple(moving[i - count] for i in linear)
+    elif pass_.direction == "tangent":
+        chosen = tuple(pass_.positions[i - count] for i in linear)
         if 0 in chosen:  # `vmap` may have mapped only one of the data and its tangent.
             tangent = arrays[count].aval
             common = sharding.common_type(jax.typeof(operands[0]), tangent)
@@ -123,9 +112,10 @@ def _transpose(
             lacking = [axis for axis, size in enumerate(tangent.shape) if size == 1]
             results[0] = results[0].sum(lacking, keepdims=True)
     else:
-        chosen = tuple(wanted[i] for i in given)
-        operands = passes.unshare(operands, op, [i for i in chosen if i], mapped)
-        results = bind(op, settings, *operands, *(cotangents[i] for i in given), moving=chosen)
+        chosen = tuple(pass_.positions[i] for i in given)
+        operands = passes.unshare(operands, op, [i for i in chosen if i], pass_.mapped)
+        tangents = [cotangents[i] for i in given]
+        results = bind(op, Pass("tangent", chosen), settings, *operands, *tangents)
     return passes.replace(nothing, linear, results)
 
 

@@ -1,4 +1,4 @@
-"""An op's three passes by native calls, under the signature that `passes` describes."""
+"""Runs a pass by native calls: reshapes its arrays to the kernels' buffers, and back."""
 
 import dataclasses
 import math
@@ -12,42 +12,34 @@ from jaxdeform._core.caller import Caller
 from jaxdeform._core.checks import is_static
 from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
 from jaxdeform._core.operands import Operand
-from jaxdeform._core.passes import Positions, Wanted
+from jaxdeform._core.passes import Pass
 from jaxdeform._core.runs import Runs
 
 
-def run_pass(
-    *arrays: Any,
-    caller: Caller,
-    parts: Shape,
-    op: Op,
-    wanted: Wanted,
-    moving: Positions,
-    mapped: int,
-) -> list[jax.Array]:
+def run_pass(*arrays: Any, caller: Caller, parts: Shape, op: Op, pass_: Pass) -> list[jax.Array]:
     """`parts` holds the most parts into which XLA may cut each batch axis."""
-    types = passes.result_types(*map(jax.typeof, arrays), op=op, wanted=wanted, mapped=mapped)
+    types = passes.result_types(*map(jax.typeof, arrays), op=op, pass_=pass_)
     if passes.is_empty([*arrays, *types]):
         return [jnp.zeros(t.shape, t.dtype) for t in types]
-    count, positions = len(op.operands), wanted or moving
-    operands = passes.unshare(arrays[:count], op, [i for i in wanted or () if i], mapped)
-    derivatives = types if wanted else arrays[count:]
+    count, positions = len(op.operands), pass_.positions
+    operands = passes.unshare(arrays[:count], op, [i for i in pass_.gradients if i], pass_.mapped)
+    derivatives = types if pass_.gradients else arrays[count:]
     of_data = [derivatives[0]] if 0 in positions else []
     fold = _Fold.plan(op, caller.batch, parts, [*of_data, *(operands[i] for i in (0, *op.shared))])
     caller = dataclasses.replace(caller, batch=fold.runs.blocks)
     buffers, roles = fold.buffers(operands), [op.operands[i].role for i in positions]
 
-    if wanted is not None:
+    if pass_.direction == "backward":
         shapes: dict[str, Any] = {role: buffers[role] for role in roles}
         if "data" in roles:
             shapes["data"] = fold.data_gradient(caller, types[0].shape, buffers["data"])
         gradients = op.backward(caller, buffers, fold.queries(arrays[count]), shapes)
         results = [
             fold.unfold_gradient(op.operands[i], gradients[role], t.shape)
-            for i, role, t in zip(wanted, roles, types, strict=True)
+            for i, role, t in zip(positions, roles, types, strict=True)
         ]
-    elif moving:
-        tangents = fold.buffers(passes.replace(operands, moving, derivatives))
+    elif pass_.direction == "tangent":
+        tangents = fold.buffers(passes.replace(operands, positions, derivatives))
         tangent = op.tangent(caller, buffers, {role: tangents[role] for role in roles})
         results = [fold.runs.join(tangent, types[0].shape)]
     else:
@@ -99,8 +91,8 @@ class _Fold:
     def data_gradient(self, caller: Caller, shape: Shape, data: jax.Array) -> jax.ShapeDtypeStruct:
         """The type in which the kernels give a gradient that is to end up with `shape`."""
         batch, axes = shape[: len(caller.batch)], data.shape[len(caller.batch) :]
-        # The sorted scatter writes each example's rows once, so examples cannot share them.
-        if batch != caller.batch and (self.is_sharded or caller.scatter == "sorted"):
+        # Examples cannot add to one gradient from several devices, or in a fixed order on a GPU.
+        if batch != caller.batch and (self.is_sharded or caller.deterministic):
             return caller.empty(wide_dtype(data.dtype), *axes)
         return jax.ShapeDtypeStruct((*batch, *axes), data.dtype)
 

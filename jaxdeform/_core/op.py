@@ -46,16 +46,13 @@ class Op(abc.ABC):
 
     # The stem of the native targets.
     name: ClassVar[str]
-    # Of its calls. Exported programs hold their operands and attributes, so a change to those needs
-    # a new version, with a handler beside the old one.
-    version: ClassVar[int] = 1
-    # The plain form of such an op is left whole, for XLA to fuse with its neighbours.
+    # The XLA form of such an op is left whole, for XLA to fuse with its neighbours.
     is_elementwise: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
     def result_axes(self) -> str:
-        """After the batch, by the names that the operands give them."""
+        """The result's axes after the batch, by the names that the operands give them."""
 
     @abc.abstractmethod
     def plain(self, buffers: Buffers) -> jax.Array:
@@ -80,7 +77,7 @@ class Op(abc.ABC):
         """The axes, other than the batch, that can stay sharded."""
 
     def for_shard(self, shard: Shard, arrays: Arrays) -> tuple["Op", Arrays]:
-        """The op and the operands that give one device's share of the result, from its own."""
+        """The op and the operands that give one device's part of the result, from its shards."""
         return self, arrays
 
     @property

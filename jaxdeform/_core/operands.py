@@ -17,7 +17,7 @@ class Operand(NamedTuple):
       axes: their names, such as `"... S H D"`. Without the batch `...`, all examples share it.
       role: its name in the native calls.
       buffer: its axes after the batch as the kernels take them, such as `"Y*X G C/G"`, if those
-        differ. The plain form gets the same.
+        differ. The XLA form gets the same.
       kind: the dtypes that it may have, as the name of their check.
       has_gradient: false for floats that are rounded.
     """

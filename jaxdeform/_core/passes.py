@@ -1,21 +1,9 @@
-"""An op's three passes under one signature: their result types, and their plain JAX forms.
+"""An op's three passes under one signature: their result types, and their XLA forms."""
 
-With neither `wanted` nor `moving`, the pass is the forward one.
-- Backward: `wanted` holds the positions of the operands whose gradients are the results, and the
-  cotangent follows the operands.
-- Tangent: `moving` holds the positions of the operands that have tangents. Those follow the
-  operands, each shaped as its operand.
-
-`mapped` counts the leading batch axes that `vmap` added to the pass. A shared operand has a
-gradient for each index along those, and is broadcast along them only if that gradient is wanted.
-
-Sampled data that `vmap` left unmapped has size 1 along that batch axis, and so has an unmapped
-tangent of it. Along such an axis that is not one of the `mapped`, its gradient is summed.
-"""
-
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,17 +11,44 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxdeform._core import sharding, tracing
+from jaxdeform._core.caller import Direction
 from jaxdeform._core.op import Op
 
 Positions = tuple[int, ...]
-Wanted = Positions | None
 
-# Elements of an operand from which one example's work outweighs a step of a loop.
+# With this many elements in an operand, an example's work outweighs the cost of a loop step.
 LARGE_EXAMPLE = 1 << 17
 
 
-def direction(wanted: Wanted, moving: Positions) -> str:
-    return "backward" if wanted is not None else "tangent" if moving else "forward"
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """Says what the primitive computes. Its arrays always start with the op's operands.
+
+    Sampled data that `vmap` left unmapped has size 1 along that batch axis, as has an unmapped
+    tangent of it. Its gradient is summed along such an axis, unless that is one of the `mapped`.
+
+    Attributes:
+      direction: in a tangent pass, tangents follow the operands, each shaped as its operand. In a
+        backward pass, the cotangent follows them, and the results are gradients.
+      positions: those of the operands that have these tangents or gradients.
+      mapped: the number of leading batch axes that `vmap` added to this pass. A shared operand has
+        a gradient for each index along them, and is broadcast only if that gradient is wanted.
+    """
+
+    direction: Direction = "forward"
+    positions: Positions = ()
+    mapped: int = 0
+
+    @property
+    def gradients(self) -> Positions:
+        return self.positions if self.direction == "backward" else ()
+
+    @property
+    def tangents(self) -> Positions:
+        return self.positions if self.direction == "tangent" else ()
+
+    def at(self, positions: Iterable[int]) -> "Pass":
+        return dataclasses.replace(self, positions=tuple(positions))
 
 
 def _gradient_type(operand: Any, batched: Any, mapped: int) -> Any:
@@ -47,10 +62,10 @@ def _gradient_type(operand: Any, batched: Any, mapped: int) -> Any:
     )
 
 
-def result_types(*avals: Any, op: Op, wanted: Wanted, mapped: int) -> list[Any]:
+def result_types(*avals: Any, op: Op, pass_: Pass) -> list[Any]:
     data, batched = avals[0], avals[op.batch_operand]
-    if wanted is not None:
-        return [_gradient_type(avals[i], batched, mapped) for i in wanted]
+    if pass_.direction == "backward":
+        return [_gradient_type(avals[i], batched, pass_.mapped) for i in pass_.positions]
     shape = op.result_shape(*avals[: len(op.operands)])
     spec = sharding.batch_sharding(batched, op.batch_rank(data), len(shape))
     return [data.update(shape=shape, sharding=spec, weak_type=False)]
@@ -66,7 +81,7 @@ def is_empty(arrays: Sequence[Any]) -> bool:
 
 
 def _map_large_examples(op: Op, operands: Sequence[Any]) -> jax.Array:
-    """The plain form, an example at a time where that is faster and gathers no sharded batch."""
+    """Runs the XLA form one example at a time, if that is faster and the batch is not sharded."""
     rank = op.batch_rank(operands[0])
     count = math.prod(batch := operands[0].shape[:rank])
     may_loop = all(tracing.may_loop(*x.shape) for x in operands)
@@ -98,7 +113,7 @@ def _merge_batch(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def _share_data(op: Op, *operands: Any) -> jax.Array:
-    """The plain form, under a `vmap` that leaves the data unmapped along each axis it lacks."""
+    """Runs the XLA form under a `vmap` for each batch axis that the data lacks, to copy nothing."""
     for axis, size in enumerate(op.batch(operands)):
         if operands[0].shape[axis] != size:
             axes = [axis if x.shape[axis] == size else None for x in operands]
@@ -108,7 +123,7 @@ def _share_data(op: Op, *operands: Any) -> jax.Array:
 
 
 def plain_forward(op: Op, *operands: Any) -> jax.Array:
-    (result,) = result_types(*map(jax.typeof, operands), op=op, wanted=None, mapped=0)
+    (result,) = result_types(*map(jax.typeof, operands), op=op, pass_=Pass())
 
     def forward(*arrays: Any) -> jax.Array:
         if is_empty([*arrays, result]):
@@ -126,10 +141,12 @@ def unshare(arrays: Sequence[Any], op: Op, positions: Sequence[int], mapped: int
     return replace(arrays, positions, copies)
 
 
-def plain(*arrays: Any, op: Op, wanted: Wanted, moving: Positions, mapped: int) -> list[jax.Array]:
-    positions, count = wanted or moving, len(op.operands)
-    operands, derivatives = unshare(arrays[:count], op, wanted or (), mapped), [*arrays[count:]]
-    if 0 in moving:
+def plain(*arrays: Any, op: Op, pass_: Pass) -> list[jax.Array]:
+    """Any pass in plain JAX."""
+    positions, count = pass_.positions, len(op.operands)
+    operands = unshare(arrays[:count], op, pass_.gradients, pass_.mapped)
+    derivatives = list(arrays[count:])
+    if 0 in pass_.tangents:
         common = sharding.common_type(jax.typeof(operands[0]), jax.typeof(derivatives[0]))
         operands[0], derivatives[0] = (
             sharding.broadcast(x[0], common) for x in (operands, derivatives)
@@ -139,6 +156,6 @@ def plain(*arrays: Any, op: Op, wanted: Wanted, moving: Positions, mapped: int) 
         return plain_forward(op, *replace(operands, positions, chosen))
 
     chosen = [operands[i] for i in positions]
-    if wanted is not None:
+    if pass_.direction == "backward":
         return list(jax.vjp(forward, *chosen)[1](*derivatives))
-    return [jax.jvp(forward, chosen, derivatives)[1] if moving else forward()]
+    return [jax.jvp(forward, chosen, derivatives)[1] if positions else forward()]

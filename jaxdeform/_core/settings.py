@@ -1,4 +1,4 @@
-"""The two keywords that every op takes: `implementation` and `deterministic_grad`."""
+"""What decides how an op runs: its two common keywords, and the contexts around the call."""
 
 import contextlib
 import dataclasses
@@ -16,6 +16,13 @@ Implementation = Literal["native", "xla"] | None
 _IMPLEMENTATIONS = (None, "native", "xla")
 _default = jax.make_user_context(default_value=None)
 
+# For tests and benchmarks: within `use_hint("tile=4")`, every native call gets that hint.
+use_hint = jax.make_user_context(default_value="")
+
+_SCATTER_VARIABLE = "JAXDEFORM_GPU_SCATTER"
+_SCATTERS = ("atomic", "merged", "banded", "sorted")
+_OLDER_SCATTER_NAMES = {"plain": "atomic", "sparse": "banded"}
+
 
 def use_implementation(implementation: Implementation) -> contextlib.AbstractContextManager[Any]:
     """A context that sets what `implementation=None` means. Jitted functions retrace under it.
@@ -29,8 +36,12 @@ def use_implementation(implementation: Implementation) -> contextlib.AbstractCon
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """These are read when an op is traced, and travel with all of its passes."""
+
     implementation: Implementation
     deterministic_grad: bool
+    hint: str = ""
+    gpu_scatter: str = ""
 
     @classmethod
     def resolve(
@@ -38,10 +49,25 @@ class Settings:
     ) -> "Settings":
         check.choice("implementation", implementation, _IMPLEMENTATIONS)
         check.choice("deterministic_grad", deterministic_grad, (False, True))
-        return cls(implementation or _default.value, bool(deterministic_grad))
+        return cls(
+            implementation or _default.value,
+            bool(deterministic_grad),
+            use_hint.value,
+            os.environ.get(_SCATTER_VARIABLE, ""),
+        )
+
+    def scatter_hint(self) -> str:
+        """The hint for a GPU's backward pass that the environment asks for, if any."""
+        scatter = _OLDER_SCATTER_NAMES.get(self.gpu_scatter, self.gpu_scatter)
+        if scatter and scatter not in _SCATTERS:
+            raise ValueError(f"{_SCATTER_VARIABLE} must be one of {_SCATTERS}, got {scatter!r}")
+        return scatter and f"scatter={scatter}"
 
     def as_keywords(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {
+            "implementation": self.implementation,
+            "deterministic_grad": self.deterministic_grad,
+        }
 
 
 # A flag as XLA reads one: a name, then perhaps a value, which may be in either kind of quotes.
@@ -62,7 +88,7 @@ def _xla_flags() -> dict[str, str]:
 
 
 def xla_is_deterministic() -> bool:
-    """Whether XLA_FLAGS asks for GPU results that repeat."""
+    """Whether XLA_FLAGS asks for deterministic GPU results."""
     names = "--xla_gpu_deterministic_ops", "--xla_gpu_exclude_nondeterministic_ops"
     flags = _xla_flags()
     return any(flags.get(name, "").lower() in ("true", "1") for name in names)

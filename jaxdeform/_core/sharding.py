@@ -31,15 +31,37 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The current device's shard. `mesh_axes` maps each sharded array axis to its mesh axes."""
+    """The current device's shard.
+
+    Attributes:
+      mesh_axes: for each array axis that `map_shards` cut, its mesh axes.
+      outer_cuts: the mesh axes over which the user's `shard_map` may have cut some array axis, the
+        likeliest first. The types do not say which array axis that was.
+    """
 
     mesh_axes: Mapping[str, MeshAxes]
+    outer_cuts: Sequence[MeshAxes] = ()
 
     def count(self, axis: str) -> int:
         return math.prod(map(jax.lax.axis_size, self.mesh_axes.get(axis, ())))
 
     def index(self, axis: str) -> jax.Array:
         return jax.lax.axis_index(self.mesh_axes[axis])
+
+    def guess_start(self, axis: str, size: int, whole: int) -> jax.Array | None:
+        """Where this shard starts, if its `size` along `axis` seems to be a part of `whole`."""
+        for cut in filter(None, [self.mesh_axes.get(axis), *self.outer_cuts]):
+            if size != whole and size * math.prod(map(jax.lax.axis_size, cut)) == whole:
+                return jax.lax.axis_index(cut) * size
+        return None
+
+
+def _outer_cuts(operands: Sequence[Any]) -> list[MeshAxes]:
+    """First the manual axes that the data does not vary over, and then each of the others."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [name for name in mesh.axis_names if any(name in names for names in varying)]
+    return [tuple(name for name in axes if name not in varying[0]), *((x,) for x in axes[::-1])]
 
 
 def _explicit_mesh(operands: Sequence[Any]) -> Any:
@@ -195,7 +217,7 @@ def map_shards(
       splits: in order of priority. If several want the same mesh axis, the first one gets it.
     """
     if (mesh := _explicit_mesh(operands)) is None:
-        return f(Shard({}), *vary_alike(operands))
+        return f(Shard({}, _outer_cuts(operands)), *vary_alike(operands))
     batch = [f"batch{i}" for i in range(operands[0].ndim + 1 - len(layouts[0].split()))]
     *names, result_names = (
         layout.replace("...", " ".join(batch)).split() for layout in (*layouts, result_layout)
@@ -219,7 +241,7 @@ def map_shards(
         ]
         # XLA partitions the batch by itself, as it does on an Auto mesh.
         if cuts.keys() <= set(batch):
-            result = f(Shard({}), *vary_alike(placed))
+            result = f(Shard({}, _outer_cuts(operands)), *vary_alike(placed))
         else:
             # Leave the other mesh axes Explicit, since an enclosing `vmap` may be sharded over one.
             manual = set().union(*cuts.values())

@@ -103,10 +103,12 @@ def _as_grid(positions: Sequence[jax.Array], image: Shape) -> jax.Array:
 
 @_by_operators.register
 def _attention(op: DeformAttention, buffers: Buffers, opset: int) -> jax.Array | None:
-    if op.discrete or op.levels is None or not _has_grid_sample(buffers, opset):
+    if op.discrete or op.levels.table is None or not _has_grid_sample(buffers, opset):
         return None
     terms, first = [], 0
-    for *image, start, points in filter(lambda level: level[-1], op.levels):
+    for points, (*image, start) in zip(op.levels.points, op.levels.table, strict=True):
+        if not points:
+            continue
         rows = buffers["data"][:, start : start + math.prod(image)]
         locations, weights = (
             buffers[role][:, :, :, first : first + points] for role in ("coordinates", "weights")

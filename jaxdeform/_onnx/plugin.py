@@ -36,11 +36,11 @@ class OpPlugin(PrimitiveLeafPlugin):
         return tracing.portable(True)
 
     def lower(self, ctx: Any, eqn: Any) -> None:
-        params = {name: value for name, value in eqn.params.items() if name != "settings"}
-        if passes.direction(params["wanted"], params["moving"]) == "forward":
-            _convert_as(lambda *arrays: [forms.forward(params["op"], ctx.opset, *arrays)], ctx, eqn)
+        op, pass_ = eqn.params["op"], eqn.params["pass_"]
+        if pass_.direction == "forward":
+            _convert_as(lambda *arrays: [forms.forward(op, ctx.opset, *arrays)], ctx, eqn)
         else:
-            _convert_as(functools.partial(passes.plain, **params), ctx, eqn)
+            _convert_as(functools.partial(passes.plain, op=op, pass_=pass_), ctx, eqn)
 
 
 @register_primitive(jaxpr_primitive=deterministic_one_p.name)

@@ -1,1 +1,1 @@
-"""An op a file: its public function, its checks, its plain form and its native calls."""
+"""One file for each op: its public function, its checks, its XLA form and its native calls."""

@@ -77,7 +77,6 @@ class DeformAggregate(SamplingOp):
     window: Window
 
     name = "deform_aggregate"
-    version = 3
 
     @property
     def result_axes(self) -> str:

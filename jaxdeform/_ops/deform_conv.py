@@ -21,11 +21,6 @@ from jaxdeform._sampling.columns import ColumnChunks, Product
 from jaxdeform._sampling.fused import FusedConvolution
 from jaxdeform._sampling.windows import OUTPUT_AXES, WINDOW_AXES, Padding, Window, window_operands
 
-_CONVOLUTIONS: dict[str, type[FusedConvolution | ColumnChunks]] = {
-    "fused": FusedConvolution,
-    "columns": ColumnChunks,
-}
-
 
 def deform_conv(
     x: ArrayLike,
@@ -105,7 +100,6 @@ class DeformConv(Op):
     product: Product
 
     name = "deform_conv"
-    version = 3
 
     @property
     def result_axes(self) -> str:
@@ -158,6 +152,5 @@ class DeformConv(Op):
         return dataclasses.replace(self, window=window, product=product), (x, *arrays[1:])
 
     def _convolution(self, caller: Caller, buffers: Buffers) -> FusedConvolution | ColumnChunks:
-        return _CONVOLUTIONS[caller.strategy.convolution](
-            caller, self.window, self.product, buffers
-        )
+        kind = ColumnChunks if caller.backend.is_gpu else FusedConvolution
+        return kind(caller, self.window, self.product, buffers)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdeform._core.apply import apply
-from jaxdeform._core.caller import Caller, Typed
+from jaxdeform._core.caller import Caller, Direction, Typed
 from jaxdeform._core.checks import Checks, Sizes, is_integer, is_static
 from jaxdeform._core.op import Buffers, Op, Shape, Types, wide_dtype
 from jaxdeform._core.operands import Operand
@@ -94,13 +94,15 @@ class Prelu(Op):
         ]
 
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
-        """The Jacobian in `x` is diagonal, so the backward kernel gives that term too.
+        """The Jacobian in `x` is diagonal, so that term is computed as x's gradient is.
 
-        It rounds to x's dtype, so it gets wide operands if the slope's term is still to be added.
+        The kernel rounds to x's dtype, so it gets wide operands if the slope's term is to be added.
         """
         x = buffers["x"]
         if "slope" not in tangents:
-            return self.backward(caller, buffers, tangents["x"], {"x": x})["x"]
+            layout = _Layout.of(caller, self, x, buffers["slope"])
+            operands = {"x_tangent": tangents["x"].reshape(layout.x.shape)}
+            return layout.call("tangent", operands, {"output": layout.x})["output"]
         x = x.astype(wide_dtype(x.dtype))
         tangent = jnp.where(
             x > 0, 0, x * self._along_channels(tangents["slope"].astype(x.dtype), x)
@@ -112,7 +114,7 @@ class Prelu(Op):
 
     def forward(self, caller: Caller, buffers: Buffers) -> jax.Array:
         layout = _Layout.of(caller, self, buffers["x"], buffers["slope"])
-        return layout.call({}, {"output": layout.x})["output"]
+        return layout.call("forward", {}, {"output": layout.x})["output"]
 
     def backward(
         self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
@@ -122,9 +124,8 @@ class Prelu(Op):
             "x": ("x_grad", layout.x),
             "slope": ("slope_sums", layout.sums()),
         }
-        values = layout.call(
-            {"cotangent": cotangent.reshape(layout.x.shape)}, dict(results[role] for role in wanted)
-        )
+        operands = {"cotangent": cotangent.reshape(layout.x.shape)}
+        values = layout.call("backward", operands, dict(results[role] for role in wanted))
         gradients = dict(zip(wanted, values.values(), strict=True))
         if "slope" in wanted:
             sums = gradients["slope"].sum((-3, -1))
@@ -172,9 +173,10 @@ class _Layout:
         slope = slope.astype(wide_dtype(x.dtype))[..., None, :, None]
         slope = caller.merge(jnp.broadcast_to(slope, (*slope.shape[:-3], *slope_axes)), width)
 
-        # A slope sum takes enough elements that writing it costs next to nothing.
+        # Each partial sum of the slope's gradient covers enough rows that writing it is cheap. A
+        # GPU takes fewer, since it needs many more parts to keep its threads busy.
         if inner == 1:
-            rows = max(caller.strategy.slope_rows, caller.strategy.slope_elements // width)
+            rows = 32 if caller.backend.is_gpu else max(128, 8192 // width)
         else:
             rows = min(max(512 // inner, 1), 16) if isinstance(inner, int) else 1
         x = x.reshape(*caller.batch, outer // copies, width * inner)
@@ -187,8 +189,9 @@ class _Layout:
         pieces = (inner + self.part_length - 1) // self.part_length
         return self.caller.empty(self.slope.dtype, parts, width, pieces)
 
-    def call(self, operands: Buffers, results: Types) -> Buffers:
+    def call(self, direction: Direction, operands: Buffers, results: Types) -> Buffers:
         return self.caller.call(
+            direction,
             {"x": self.x, "slope": self.slope, **operands},
             results,
             part_rows=self.part_rows,

@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdeform._core.apply import apply
-from jaxdeform._core.caller import Caller
+from jaxdeform._core.caller import Caller, Direction
 from jaxdeform._core.checks import Checks, Sizes
 from jaxdeform._core.op import Buffers, Op, Types, wide_dtype
 from jaxdeform._core.operands import Arguments, Operand
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Split
 from jaxdeform._sampling import plain
-from jaxdeform._sampling.calls import Sampling, SamplingOp, merge_axes
+from jaxdeform._sampling.calls import Sampling, SamplingOp, call_backward, merge_axes
 
 _INDEX = Operand("index", "... N K H", "coordinates", kind="integers")
 _VALUE = Operand("value", "... S H D", "data", kind="data")
@@ -26,8 +27,8 @@ _OF_SCORE = (
     Operand("query", "... N F H D", "vectors", kind="data"),
 )
 _WITH_SHARED_INDEX = _VALUE, _INDEX, _SCORE
-# A sibling with an index of its own is an only child.
-_WITH_OWN_INDICES = (
+# With an index for each sibling, every sibling counts as a parent of one child.
+_WITH_SEPARATE_INDICES = (
     _VALUE,
     _INDEX._replace(axes="... N F K H", buffer="N*F K H"),
     _SCORE._replace(buffer="N*F 1 K H"),
@@ -93,7 +94,7 @@ def quadtree_aggregate(
     check = Checks("quadtree_aggregate")
     settings = Settings.resolve(check, implementation, deterministic_grad)
     is_shared = check.integers("index", index).ndim < check.floats("score", score).ndim
-    arguments = Arguments(check, _WITH_SHARED_INDEX if is_shared else _WITH_OWN_INDICES)
+    arguments = Arguments(check, _WITH_SHARED_INDEX if is_shared else _WITH_SEPARATE_INDICES)
     arguments.take(value=value, score=score, index=index)
     _check_sizes(check, "value", "score", arguments.sizes)
     return apply(QuadtreeAggregate(arguments.operands), settings, *arguments.arrays)
@@ -102,13 +103,6 @@ def quadtree_aggregate(
 def _check_sizes(check: Checks, by_key: str, by_sibling: str, sizes: Sizes) -> None:
     check.rows(by_key, sizes["S"])
     check.static(by_sibling, "number of siblings", "the kernels take them in fours", sizes["F"])
-
-
-def _sampling(caller: Caller, buffers: Buffers, siblings: int) -> Sampling:
-    """The kernels take four siblings as one query where they can, to read each row only once."""
-    nodes, samples, _ = buffers["coordinates"].shape[-3:]
-    sharing = 4 if siblings % 4 == 0 else 1
-    return Sampling(caller, buffers, {}, nodes * siblings // sharing, samples, siblings=sharing)
 
 
 def _heads_first(x: jax.Array, rank: int) -> jax.Array:
@@ -140,7 +134,8 @@ class QuadtreeAggregate(SamplingOp):
         return [Split("N"), Split("H"), Split("F"), Split("D")]
 
     def sampling(self, caller: Caller, buffers: Buffers) -> Sampling:
-        return _sampling(caller, buffers, siblings=buffers["weights"].shape[-3])
+        nodes, siblings, selected, _ = buffers["weights"].shape[-4:]
+        return Sampling(caller, buffers, {}, nodes * siblings, nodes * siblings * selected)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,31 +160,43 @@ class QuadtreeScore(Op):
         return [Split(axis) for axis in self.result_axes.split()]
 
     def forward(self, caller: Caller, buffers: Buffers) -> jax.Array:
-        return self._scores(caller, buffers, buffers["data"].dtype)
+        return self._scores(caller, "forward", buffers, buffers["data"].dtype)
 
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
         """The scores are linear in the queries, and in the keys."""
         wide = wide_dtype(buffers["data"].dtype)
-        terms = [self._scores(caller, {**buffers, role: x}, wide) for role, x in tangents.items()]
+        terms = [
+            self._scores(caller, "tangent", {**buffers, role: x}, wide)
+            for role, x in tangents.items()
+        ]
         return functools.reduce(jnp.add, terms)
 
-    def _scores(self, caller: Caller, buffers: Buffers, dtype: DTypeLike) -> jax.Array:
-        selection = {role: buffers[role] for role in ("data", "coordinates")}
-        query = buffers["vectors"]
-        scores = caller.empty(dtype, *query.shape[-4:-2], *buffers["coordinates"].shape[-2:])
-        return _sampling(caller, selection, query.shape[-3]).dot(query, scores)
+    def _scores(
+        self, caller: Caller, direction: Direction, buffers: Buffers, dtype: DTypeLike
+    ) -> jax.Array:
+        query, index = buffers["vectors"], buffers["coordinates"]
+        scores = caller.empty(dtype, *query.shape[-4:-2], *index.shape[-2:])
+        operands = {**buffers, "vectors": _merge_siblings(query)}
+        return caller.call(direction, operands, {"output": scores})["output"]
 
     def backward(
         self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
-        selection, query = (
-            {role: buffers[role] for role in ("data", "coordinates")},
-            buffers["vectors"],
+        """Each gradient takes a call: the keys' is a scatter, and the queries' a gather."""
+        operands = {**buffers, "cotangent": cotangent}
+        vectors, entries = (
+            _merge_siblings(operands.pop("vectors")),
+            math.prod(cotangent.shape[-4:-1]),
         )
-        sampling = _sampling(caller, {**selection, "weights": cotangent}, query.shape[-3])
-        return {
-            role: sampling.gradients(query, {role: x})[role]
-            if role == "data"
-            else sampling.gather()
-            for role, x in wanted.items()
-        }
+        gradients: dict[str, jax.Array] = {}
+        if "data" in wanted:
+            with_vectors = {**operands, "vectors": vectors}
+            gradients |= call_backward(caller, with_vectors, {"data": wanted["data"]}, {}, entries)
+        if "vectors" in wanted:
+            gradients |= call_backward(caller, operands, {"vectors": vectors}, {}, entries)
+        return gradients
+
+
+def _merge_siblings(query: jax.Array) -> jax.Array:
+    """Reshapes `[..., N, F, H, D]` to `[..., N * F, H, D]`."""
+    return merge_axes(query, query.ndim - 4, query.ndim - 2)

@@ -127,8 +127,8 @@ class Sample(SamplingOp):
                 jnp.where(
                     row[..., None] < 0, 0, plain.take_rows(rows, jnp.maximum(row, 0), inside=True)
                 )
-                * share[..., None]
-                for row, share in find(coordinates)
+                * weight[..., None]
+                for row, weight in find(coordinates)
             )
             return functools.reduce(jnp.add, terms)
 
@@ -147,6 +147,5 @@ class Sample(SamplingOp):
             "method": self.method,
             "padding": self.padding,
         }
-        return Sampling(
-            caller, buffers, attributes, buffers["coordinates"].shape[-4], 1, boxes=self._corners
-        )
+        points = buffers["coordinates"].shape[-4]
+        return Sampling(caller, buffers, attributes, points, points * self._corners)

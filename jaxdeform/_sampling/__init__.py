@@ -1,1 +1,1 @@
-"""What the ops that sample share: their geometry, their plain forms and their native calls."""
+"""What the ops that sample share: their geometry, their XLA forms and their native calls."""

@@ -3,19 +3,14 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
-from jaxdeform._core.caller import Attribute, Caller, Typed
-from jaxdeform._core.op import Buffers, Op, Types, wide_dtype
-from jaxdeform._core.strategies import Scatter
-from jaxdeform._sampling import atomics
-from jaxdeform._sampling.flat_sort import sort_by_row
-
-# Sorted boxes that one GPU thread sums. Longer chunks leave fewer carries, and fewer threads.
-SORTED_CHUNK = 64
+from jaxdeform._core.caller import Attribute, Call, Caller, Direction
+from jaxdeform._core.checks import is_static
+from jaxdeform._core.op import Buffers, Op, Types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,131 +18,77 @@ class Sampling:
     """A sparse matrix and the rows that it multiplies, laid out as the kernels take them.
 
     Attributes:
-      samples: of one query in one head.
-      boxes, corners: a sample's entries as the reproducible scatter lists them, in boxes of so many
-        corners. See `ListedEntries` in `kernels/gpu/kernels.h`.
-      siblings: vectors that share a query's rows, each with its own weights.
-      columns: whether each sample has a vector of its own, so that nothing is summed.
-      samples_per_image: consecutive samples that read one image. 0 stands for all.
-      queries_are_pixels: whether the kernels can tell which queries are neighbours.
+      vectors: the number of vectors in the result, for each example and head.
+      entries: the number of the matrix's entries, for each example and head.
     """
 
     caller: Caller
     buffers: Buffers
     attributes: Mapping[str, Attribute]
-    queries: int
-    samples: int
-    boxes: int = 1
-    corners: int = 1
-    siblings: int = 1
-    columns: bool = False
-    samples_per_image: int = 0
-    queries_are_pixels: bool = False
+    vectors: int
+    entries: int
 
     def gather(self, tangents: Buffers | None = None) -> jax.Array:
-        """Given `tangents` of any of "data", "coordinates" and "weights", the gather's tangent."""
+        """The product; or, given the `tangents` of some buffers, its tangent."""
         operands = {**self.buffers, **as_tangents(tangents or {})}
-        output = self.caller.empty(self.buffers["data"].dtype, *self._vector_axes())
-        return self.caller.call(operands, {"output": output}, **self.attributes)["output"]
-
-    def dot(self, vectors: jax.Array, dots: Typed) -> jax.Array:
-        """The dot of each entry's row with its query's vector, shaped and typed as `dots`."""
-        return self._call_backward(vectors, {"weights_grad": dots})["weights_grad"]
+        results = {"output": self.caller.empty(self.buffers["data"].dtype, *self._vector_axes)}
+        direction: Direction = "tangent" if tangents else "forward"
+        return self.caller.call(direction, operands, results, **self.attributes)["output"]
 
     def gradients(
         self, cotangent: jax.Array, wanted: Types, sums: jax.Array | None = None
     ) -> Buffers:
-        """Of "data", "coordinates" or "weights". A GPU can add the data's to wide `sums`."""
-        results = {f"{role}_grad": x for role, x in wanted.items()}
-        if "data" in wanted:
-            values = _SCATTERS[self.caller.scatter](self, cotangent, results, sums)
-        else:
-            values = self._call_backward(cotangent, results)
-        return {role: values[f"{role}_grad"] for role in wanted}
-
-    def _vector_axes(self) -> tuple[int, ...]:
-        count = self.queries * (self.samples if self.columns else self.siblings)
-        return (count, *self.buffers["data"].shape[-2:])
-
-    def _call_backward(
-        self, cotangent: jax.Array, results: Types, more: Buffers | None = None, **options: int
-    ) -> Buffers:
-        cotangent = self.caller.merge(cotangent, *self._vector_axes())
-        operands = {**self.buffers, "cotangent": cotangent, **(more or {})}
-        return self.caller.call(operands, results, **self.attributes, **options)
+        """The gradients of the `wanted` buffers. A GPU can add the data's to wide `sums`."""
+        operands = {**self.buffers, "cotangent": self.caller.merge(cotangent, *self._vector_axes)}
+        if sums is not None:
+            operands["data_grad"] = sums
+        return call_backward(self.caller, operands, wanted, self.attributes, self.entries)
 
     @property
-    def _boxes_per_head(self) -> int:
-        return self.queries * self.samples * self.boxes
+    def _vector_axes(self) -> tuple[int, ...]:
+        return (self.vectors, *self.buffers["data"].shape[-2:])
 
-    def _scatter_by_owners(
-        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
-    ) -> Buffers:
-        assert sums is None  # An owner starts from zeros.
-        return self._call_backward(cotangent, results)
 
-    def _scatter_by_atomics(
-        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
-    ) -> Buffers:
-        caller, data, gradient = self.caller, self.buffers["data"], results["data_grad"]
-        kind = atomics.choose(
-            caller, data, self._boxes_per_head * self.corners, self.queries_are_pixels
+def call_backward(
+    caller: Caller,
+    operands: Buffers,
+    wanted: Types,
+    attributes: Mapping[str, Attribute],
+    entries: int,
+) -> Buffers:
+    """Calls a sampling op's backward target, with a workspace if its plan needs one."""
+    results = {f"{role}_grad": x for role, x in wanted.items()}
+    attributes = {**attributes, **({"deterministic": True} if caller.deterministic else {})}
+    call = Call(caller, "backward", operands, results, attributes)
+    if caller.backend.is_gpu and (size := _workspace_bytes(call, entries)) != 0:
+        # The workspace has the batch axes too, so XLA shards it together with the other buffers.
+        workspace = caller.empty(jnp.uint8, size)
+        call = dataclasses.replace(call, results={**results, "workspace": workspace})
+    values = call.run()
+    return {role: values[f"{role}_grad"] for role in wanted}
+
+
+def _workspace_bytes(call: Call, entries: int) -> int:
+    """The bytes of workspace for each example, so that any shard of the batch has enough."""
+    caller, data = call.caller, call.operands["data"]
+    shapes = [
+        x.shape[len(caller.batch) :] for x in (*call.operands.values(), *call.results.values())
+    ]
+    if not is_static(*jax.tree.leaves([shapes, dict(call.attributes)])):
+        # The planner needs concrete sizes, so take its upper bound.
+        has_softmax = "references" in call.operands or bool(call.attributes.get("softmax"))
+        constant, per_value, per_entry = caller.module.workspace_rates(
+            data.dtype.itemsize, "data_grad" in call.results, caller.deterministic, has_softmax
         )
-        wide = jax.ShapeDtypeStruct(gradient.shape, wide_dtype(data.dtype))
-        is_like_data = gradient.dtype == data.dtype and gradient.shape[:-3] == caller.batch
-        if kind == "sparse" and sums is None and is_like_data:
-            scratch = {"sums": wide, "touched": caller.empty(bool, *data.shape[-3:-1])}
-            return self._call_backward(cotangent, {**results, **scratch})
-        options = {}
-        if kind == "merged" and isinstance(self.samples, int):
-            options["merged_samples"] = self.samples_per_image or self.samples
-        initial = {"data_grad": jnp.zeros(wide.shape, wide.dtype) if sums is None else sums}
-        return self._call_backward(cotangent, {**results, "data_grad": wide}, initial, **options)
-
-    def _scatter_in_order(
-        self, cotangent: jax.Array, results: Types, sums: jax.Array | None
-    ) -> Buffers:
-        """Lists the entries, sorts them by row, and sums each row's in that order."""
-        caller, data, count = self.caller, self.buffers["data"], self._boxes_per_head
-        wide, (rows, heads, channels) = wide_dtype(data.dtype), data.shape[-3:]
-        entries = {
-            "keys": caller.empty(jnp.int32, heads, count),
-            "targets": caller.empty(jnp.int32, heads, count, self.corners),
-            "coefficients": caller.empty(wide, heads, count, self.corners * self.siblings),
-        }
-        others = {name: x for name, x in results.items() if name != "data_grad"}
-        if sums is None and results["data_grad"].dtype != data.dtype:  # It widens only to add.
-            sums = jnp.zeros(results["data_grad"].shape, wide)
-        values = self._call_backward(cotangent, {**others, **entries})
-        keys, order, key_bits = sort_by_row(caller, values["keys"], rows)
-        slots, chunks = jax.core.min_dim(rows, count), (count + SORTED_CHUNK - 1) // SORTED_CHUNK
-        scattered = dataclasses.replace(caller, handler="sorted_scatter", version=2).call(
-            {
-                "keys": keys,
-                "order": order,
-                "targets": values["targets"],
-                "coefficients": values["coefficients"],
-                "cotangent": caller.merge(cotangent, *self._vector_axes()),
-                **({} if sums is None else {"data_grad": sums}),
-            },
-            {
-                "data_grad": results["data_grad"] if sums is None else sums,
-                "first_parts": caller.empty(wide, heads, slots, self.corners, channels),
-                "carries": caller.empty(wide, heads, chunks, self.corners, channels),
-                "starts": caller.empty(jnp.int32, heads, rows),
-                "sources": caller.empty(jnp.int32, heads, rows, self.corners),
-            },
-            boxes_per_vector=self.boxes * (1 if self.columns else self.samples),
-            key_bits=key_bits,
-        )
-        return {**values, **scattered}
-
-
-_SCATTERS: dict[Scatter, Callable[[Sampling, jax.Array, Types, jax.Array | None], Buffers]] = {
-    "owned": Sampling._scatter_by_owners,
-    "atomic": Sampling._scatter_by_atomics,
-    "sorted": Sampling._scatter_in_order,
-}
+        rows, heads, channels = data.shape[-3:]
+        return constant + heads * (per_value * rows * channels + per_entry * entries)
+    # A small shard may need more for each example than the whole batch does. An export with a
+    # symbolic batch may be called with a single example.
+    smallest = [-(-size // caller.devices) if is_static(size) else 1 for size in caller.batch]
+    return max(
+        -(-call.plan(batch, device=-1)["workspace_bytes"] // math.prod(batch))
+        for batch in (caller.typical_batch(), smallest)
+    )
 
 
 class SamplingOp(Op):

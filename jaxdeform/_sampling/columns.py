@@ -1,6 +1,7 @@
 """Deformable convolution on a GPU: native kernels sample columns, and XLA multiplies them.
 
-That brings tensor cores, `precision` and the all-reduce of the kernel's gradient for free.
+This is im2col. XLA's products provide tensor cores, `precision`, and the all-reduce of the kernel's
+gradient.
 """
 
 import dataclasses
@@ -20,8 +21,10 @@ from jaxdeform._sampling.calls import Sampling
 from jaxdeform._sampling.geometry import with_rank
 from jaxdeform._sampling.windows import Window
 
-# The columns that one device holds at a time.
-CHUNK_BYTES = 256 << 20
+
+def chunk_bytes(caller: Caller) -> int:
+    """The size of the columns that one device holds at a time. It is part of the plan."""
+    return caller.module.column_bytes(caller.hint)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +127,8 @@ class ColumnChunks:
     def backward(self, cotangent: jax.Array, wanted: Types) -> dict[str, jax.Array]:
         kernel, wide = self.kernel.astype(self.x.dtype), wide_dtype(self.x.dtype)
         sampled = [role for role in wanted if role != "kernel"]
+        # Several chunks add to wide sums of the data's gradient. A single one just writes it.
+        accumulates = "data" in wanted and self._size != self.queries
 
         def step(
             first: Any, is_new: jax.Array, totals: dict[str, jax.Array]
@@ -137,14 +142,15 @@ class ColumnChunks:
             if sampled:
                 columns = self.product.columns(features, kernel).astype(self.x.dtype)
                 types = self._chunk({role: totals[role] for role in sampled}, first)
-                for role, value in sampling.gradients(columns, types, totals.get("data")).items():
+                sums = totals["data"] if accumulates else None
+                for role, value in sampling.gradients(columns, types, sums).items():
                     totals[role] = (
                         value if role == "data" else self._put(totals[role], value, first)
                     )
             return totals
 
         zeros = {role: jnp.zeros(x.shape, x.dtype) for role, x in wanted.items()}
-        if "data" in wanted:
+        if accumulates:
             zeros["data"] = zeros["data"].astype(wide)
         if "kernel" in wanted:
             zeros["kernel"] = jnp.zeros((*self._blocks, *kernel.shape[-3:]), wide)
@@ -183,17 +189,17 @@ class ColumnChunks:
     @property
     def _size(self) -> int:
         """The pixels of a chunk, supposing that the batch is spread over all devices."""
-        examples = -(-self.caller.examples() // self.caller.devices)
+        examples = -(-math.prod(self.caller.typical_batch()) // self.caller.devices)
         channels = self.x.shape[-2] * self.x.shape[-1]
         pixel_bytes = examples * self.window.taps * channels * self.x.dtype.itemsize
-        queries, most = self.queries, max(CHUNK_BYTES // pixel_bytes, 1)
+        queries, most = self.queries, max(chunk_bytes(self.caller) // pixel_bytes, 1)
         if not is_static(queries):
             return jax.core.min_dim(queries, most)
         steps = -(-queries // most)
         return -(-queries // steps)
 
     def _loop(self, step: Callable[[Any, jax.Array, Any], Any], initial: Any) -> Any:
-        """Folds `step(first pixel, which pixels are this chunk's own, state)` over the chunks.
+        """Folds `step(first pixel, which pixels no other chunk takes, state)` over the chunks.
 
         The last chunk starts early rather than running short, so nothing is padded. It goes first,
         so that what it writes for the pixels of its neighbour is overwritten.

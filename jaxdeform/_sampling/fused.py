@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxdeform._core.caller import Caller
+from jaxdeform._core.caller import Caller, Direction
 from jaxdeform._core.checks import is_static
 from jaxdeform._core.op import Buffers, Shape, Types, wide_dtype
 from jaxdeform._core.runs import Runs
@@ -16,7 +16,7 @@ from jaxdeform._sampling.calls import as_tangents
 from jaxdeform._sampling.columns import Product, product_rule
 from jaxdeform._sampling.windows import Window
 
-# The elements of a kernel so small that a copy for each example never matters.
+# A kernel with at most this many elements (1 MiB) is cheap to copy for each example.
 SMALL_KERNEL = 1 << 18
 
 
@@ -31,12 +31,12 @@ class FusedConvolution:
     buffers: Buffers
 
     def forward(self) -> jax.Array:
-        return self._convolve(self.buffers, self.buffers["data"].dtype)
+        return self._convolve(self.buffers, {}, self.buffers["data"].dtype)
 
     def tangent(self, tangents: Buffers) -> jax.Array:
         wide = wide_dtype(self.buffers["data"].dtype)
         terms = [
-            self._convolve({**self.buffers, **as_tangents(of_columns), "kernel": kernel}, wide)
+            self._convolve({**self.buffers, "kernel": kernel}, of_columns, wide)
             for of_columns, kernel in product_rule(self.buffers["kernel"], tangents)
         ]
         return functools.reduce(jnp.add, terms)
@@ -47,17 +47,18 @@ class FusedConvolution:
             f"{role}_grad": operands[role] if role == "kernel" else jax.eval_shape(self._split, x)
             for role, x in wanted.items()
         }
-        values = self._call({**operands, "cotangent": self._split(cotangent)}, results)
+        values = self._call("backward", {**operands, "cotangent": self._split(cotangent)}, results)
         gradients = {role: values[f"{role}_grad"] for role in wanted}
         return {
             role: self._add_blocks(x) if role == "kernel" else self._join(x, wanted[role].shape)
             for role, x in gradients.items()
         }
 
-    def _convolve(self, buffers: Buffers, dtype: DTypeLike) -> jax.Array:
+    def _convolve(self, buffers: Buffers, tangents: Buffers, dtype: DTypeLike) -> jax.Array:
         axes = buffers["coordinates"].shape[-4], buffers["kernel"].shape[-1]
         results = {"output": jax.ShapeDtypeStruct((*self._batch, *axes), dtype)}
-        output = self._call(self._operands(buffers), results)["output"]
+        operands = self._operands({**buffers, **as_tangents(tangents)})
+        output = self._call("tangent" if tangents else "forward", operands, results)["output"]
         return self._join(output, (*self.caller.batch, *axes))
 
     @functools.cached_property
@@ -108,7 +109,9 @@ class FusedConvolution:
         ones = [1] * (len(self._batch) - len(self._blocks))
         return {**others, "kernel": kernel.reshape(*self._blocks, *ones, *matrix)}
 
-    def _call(self, operands: Buffers, results: Types) -> Buffers:
+    def _call(self, direction: Direction, operands: Buffers, results: Types) -> Buffers:
         caller = dataclasses.replace(self.caller, batch=self._batch)
         attributes = self.window.sampling(caller, operands, columns=True).attributes
-        return caller.call(operands, results, **attributes, feature_groups=self.product.groups)
+        return caller.call(
+            direction, operands, results, **attributes, feature_groups=self.product.groups
+        )

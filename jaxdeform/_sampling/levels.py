@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,28 @@ from jax.typing import ArrayLike
 from jaxdeform._core import tracing
 from jaxdeform._core.caller import Attribute, Caller
 from jaxdeform._core.checks import Checks, Sizes
-from jaxdeform._core.op import Buffers
+from jaxdeform._core.op import Arrays, Buffers, Op
 from jaxdeform._core.operands import Arguments, Operand, product_of
-from jaxdeform._core.sharding import Split
+from jaxdeform._core.sharding import Shard, Split
 from jaxdeform._sampling import geometry, plain
 from jaxdeform._sampling.calls import Sampling, SamplingOp
 from jaxdeform._sampling.level_table import Shapes, Starts, read_table
 
-# For each level: its sides, its start, and its number of points.
-StaticLevels = tuple[tuple[int, ...], ...]
-
 _MAX_STATIC_LEVELS = 16  # As Levels::kMaxStatic in the kernels.
 _VALUE = Operand("value", "... S H D", "data", kind="data")
+_FIRST_QUERY = Operand("first_query", "1", "first_query", kind="integers")
+
+
+class Levels(NamedTuple):
+    """What is known of the levels while tracing. It becomes attributes of the native calls.
+
+    Attributes:
+      points: each level's number of points.
+      table: each level's sides and first key. If this is `None`, the table is an operand.
+    """
+
+    points: tuple[int, ...]
+    table: tuple[tuple[int, ...], ...] | None
 
 
 def _operands(samples: str, rank: int, integers: bool, interpolates: bool) -> list[Operand]:
@@ -55,7 +65,7 @@ def check_arguments(
     points_per_level: Sequence[int] | None = None,
     *,
     interpolates: bool,
-) -> tuple[Arguments, StaticLevels | None]:
+) -> tuple[Arguments, Levels]:
     """The arguments and the `levels` of a `LevelOp`. The caller checks the locations' dtype."""
     sizes: Sizes = {}
     Arguments(check, [_VALUE], sizes).take(value=value)
@@ -84,14 +94,12 @@ def check_arguments(
 
     why = "it says which level each sample reads"
     check.static("sampling_locations", "number of points P", why, sizes.get("P"))
-    points = np.broadcast_to(
-        sizes["P"] if points_per_level is None else points_per_level, len(table)
-    )
+    points = (sizes["P"],) * len(table) if points_per_level is None else tuple(points_per_level)
     if isinstance(table, np.ndarray) and len(table) <= _MAX_STATIC_LEVELS:
-        return arguments, tuple(map(tuple, np.column_stack([table, points]).tolist()))
+        return arguments, Levels(points, tuple(map(tuple, table.tolist())))
     repeat_rows = tracing.jit(_repeat_rows, "level_of_each_sample", statics=1)
-    arguments.take(table=repeat_rows(tuple(points.tolist()), jax.device_put(table)))
-    return arguments, None
+    arguments.take(table=repeat_rows(points, jax.device_put(table)))
+    return arguments, Levels(points, None)
 
 
 def _repeat_rows(counts: tuple[int, ...], table: jax.Array) -> jax.Array:
@@ -101,10 +109,8 @@ def _repeat_rows(counts: tuple[int, ...], table: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class LevelOp(SamplingOp):
-    # These replace the table: they become an attribute of the call, and cost no operand.
-    levels: StaticLevels | None
+    levels: Levels
 
-    version = 2
     result_axes = "Q H D"
 
     @property
@@ -115,16 +121,16 @@ class LevelOp(SamplingOp):
     def corners(
         self, locations: list[jax.Array], sizes: list[jax.Array], start: jax.Array
     ) -> list[geometry.Corner]:
-        """The plain form's geometry, in axis order. Float locations come in the wide dtype."""
+        """The XLA form's geometry, in axis order. Float locations come in the wide dtype."""
 
     def plain(self, buffers: Buffers) -> jax.Array:
         locations, weights = buffers["coordinates"], buffers["weights"]
-        if self.levels is None:
+        if self.levels.table is None:
             table = buffers["table"][..., None, None, :, :]
             weights = jnp.where(table[..., 0] > 0, weights, jnp.nan)  # The table is broken.
         else:
-            levels = np.array(self.levels, np.int32)
-            table = jnp.asarray(np.repeat(levels[:, :-1], levels[:, -1], axis=0))
+            by_level = np.array(self.levels.table, np.int32)
+            table = jnp.asarray(np.repeat(by_level, self.levels.points, axis=0))
         *sizes, start = jnp.unstack(geometry.with_rank(table, locations.ndim), axis=-1)
         if "mask" in buffers:
             live = buffers["mask"][..., None, None]
@@ -147,18 +153,31 @@ class LevelOp(SamplingOp):
     def splits(self, sizes: Sizes) -> list[Split]:
         return [Split("Q"), Split("H"), Split("D")]
 
+    def for_shard(self, shard: Shard, arrays: Arrays) -> tuple[Op, Arrays]:
+        """An encoder has a query for each key. The kernels tile its queries as the levels' pixels.
+
+        For that they need to know where a shard's queries start. Results do not depend on it.
+        """
+        sizes = self.sizes(arrays)
+        if (start := shard.guess_start("Q", sizes["Q"], sizes["S"])) is None:
+            return self, arrays
+        op = dataclasses.replace(self, operands=(*self.operands, _FIRST_QUERY))
+        return op, (*arrays, start[None])
+
     def sampling(self, caller: Caller, buffers: Buffers) -> Sampling:
         queries, _, samples, rank = buffers["coordinates"].shape[-4:]
-        attributes = self.attributes
-        if self.levels is None:
-            buffers = {**buffers, "table": caller.merge(buffers["table"], samples, rank + 1)}
-        else:
-            attributes["levels"] = sum(self.levels, ())
+        attributes, (points, table) = self.attributes, self.levels
+        if table is not None:
+            by_level = zip(table, points, strict=True)
+            attributes["levels"] = tuple(x for row, count in by_level for x in (*row, count))
+        elif len(points) <= _MAX_STATIC_LEVELS:
+            attributes["points_per_level"] = points
+        # The kernels take these two for each example.
+        buffers = {
+            role: caller.merge(x, *x.shape[len(caller.batch) :])
+            if role in ("table", "first_query")
+            else x
+            for role, x in buffers.items()
+        }
         corners = 2**rank if self.operands[1].is_differentiable else 1
-        return Sampling(
-            *(caller, buffers, attributes, queries, samples),
-            corners=corners,
-            samples_per_image=math.gcd(*(level[-1] for level in self.levels or ())),
-            # As in an encoder. A table on the device is out of the launch code's sight.
-            queries_are_pixels=self.levels is not None and queries == buffers["data"].shape[-3],
-        )
+        return Sampling(caller, buffers, attributes, queries, queries * samples * corners)

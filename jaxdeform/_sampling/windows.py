@@ -140,7 +140,7 @@ class Window:
         return math.prod(self.shape)
 
     def corners(self, offsets: jax.Array, queries: jax.Array) -> list[geometry.Corner]:
-        """The plain form's geometry, for wide offsets `[..., Q, G, K, n]` of the queries `[Q]`."""
+        """The XLA form's geometry, for wide offsets `[..., Q, G, K, n]` of the queries `[Q]`."""
         positions, origins = self.locate(offsets, queries)
         return geometry.corners(positions, self.image, origins=origins)
 
@@ -161,7 +161,7 @@ class Window:
         return positions, origins
 
     def for_shard(self, shard: Shard, x: jax.Array) -> tuple["Window", jax.Array]:
-        """The window and the image with which a device's own outputs count from zero.
+        """The window and the image for one device, whose shard of the output counts from zero.
 
         All devices run one program with one padding, so it is the image that moves: each device
         puts it at another place among zeros, which is what lies outside it anyway.
@@ -187,9 +187,5 @@ class Window:
         attributes = dict(vars(self))
         attributes["window"] = attributes.pop("shape")
         queries = buffers["coordinates"].shape[-4]
-        return Sampling(
-            *(caller, buffers, attributes, queries, self.taps),
-            corners=2**self.rank,
-            columns=columns,
-            queries_are_pixels=True,
-        )
+        vectors = queries * self.taps if columns else queries
+        return Sampling(caller, buffers, attributes, vectors, queries * self.taps * 2**self.rank)

@@ -6,7 +6,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxdeform._core import caller, native, passes, primitive
+from jaxdeform._core import caller, lowering, primitive
 from tests.support import harness
 
 
@@ -50,11 +50,10 @@ def _typed(x):
 def intercept(case, run, backend=None, deterministic=False, tangent=False):
     """Both passes of `case`, or its `jvp`, with `run(RawCall)` in place of each custom call."""
 
-    def run_pass(*arrays, op, settings, **params):
-        direction = passes.direction(params["wanted"], params["moving"])
-        batch, chosen = op.batch(arrays), backend or harness.backend()
-        calling = caller.Caller(chosen, op.name, op.version, direction, batch, 1, deterministic)
-        return native.run_pass(*arrays, caller=calling, parts=(1,) * len(batch), op=op, **params)
+    def run_pass(*arrays, **params):
+        types = tuple(map(jax.typeof, arrays))
+        with mock.patch.object(lowering.Lowering, "backend", backend or harness.backend()):
+            return lowering.Lowering("cpu", 1, types, **params).run("", *arrays)
 
     def run_call(*arrays, target, results, aliases, attributes):
         attributes = dict(attributes)
@@ -64,16 +63,15 @@ def intercept(case, run, backend=None, deterministic=False, tangent=False):
         return jax.device_put(run(RawCall(target, operands, results, attributes)))
 
     arguments = (case.cotangent, *case.operands)
+    options = {"implementation": "native", "deterministic_grad": deterministic}
     with (
         jax.disable_jit(),
         mock.patch.object(primitive.op_p, "impl", run_pass),
         mock.patch.object(caller, "_primitive", lambda _: mock.Mock(bind=run_call)),
     ):
         if tangent:
-            return harness.push_forward(case, implementation="native")(
-                case.tangents, *case.operands
-            )
-        return harness.both_passes(case, implementation="native")(*arguments)
+            return harness.push_forward(case, **options)(case.tangents, *case.operands)
+        return harness.both_passes(case, **options)(*arguments)
 
 
 def record(case, run=RawCall.run, **options):

@@ -109,7 +109,7 @@ def evaluate(
     run = both_passes(case, wanted, implementation=implementation, **options)
     with strict_promotion():
         compiled = jax.jit(run).lower(*arguments).compile()
-    calls = set(native_calls(compiled.as_text())) - {"sorted_scatter_backward"}
+    calls = set(native_calls(compiled.as_text()))
     if implementation == "native" and launches:
         assert calls == {f"{case.op}_forward", f"{case.op}_backward"}
     else:

@@ -1,0 +1,133 @@
+"""Decides how a pass runs once its platform is known: by native calls, or as its XLA form."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import warnings
+from typing import Any
+
+import jax
+
+from jaxdeform._core import native, passes, sharding
+from jaxdeform._core.backends import BACKENDS, Backend
+from jaxdeform._core.caller import Call, Caller, splittable_axes
+from jaxdeform._core.op import Op
+from jaxdeform._core.passes import Pass
+from jaxdeform._core.settings import Settings, xla_is_deterministic
+
+# A choice is either a hint for the native planner, which may be empty, or this.
+XLA = "xla"
+
+_UNSUPPORTED = Backend(None, why_missing='this platform has no kernels. Use implementation="xla"')
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """The context in which passes are traced. Their shardings are settled by then."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def require_deterministic_xla(name: str, platform: str | None) -> None:
+    if platform in ("cuda", "rocm") and not xla_is_deterministic():
+        raise ValueError(
+            f"{name}: deterministic_grad=True needs the native kernels on a GPU. In plain JAX, "
+            "only XLA_FLAGS=--xla_gpu_deterministic_ops=true makes gradients deterministic."
+        )
+
+
+@functools.cache
+def _warn_of_fallback(why: str) -> None:
+    warnings.warn(
+        f"Falling back on plain JAX, which is many times slower: {why}. "
+        'Pass implementation="xla" to choose that without a warning.',
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _cpu_threads() -> int:
+    """The size of XLA's thread pool, which Python cannot ask for, by XLA's rule."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1)
+    return max(threads, jax.local_device_count("cpu"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering:
+    """One pass of an op, on one platform.
+
+    Attributes:
+      platform: a key of `BACKENDS`, or `None` for any other platform.
+      devices: how many devices XLA may split the pass between.
+      types: those of the pass's arrays.
+    """
+
+    platform: str | None
+    devices: int
+    types: tuple[Any, ...]
+    op: Op
+    pass_: Pass
+    settings: Settings
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.platform] if self.platform else _UNSUPPORTED
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.settings.deterministic_grad or (self.backend.is_gpu and xla_is_deterministic())
+
+    @functools.cached_property
+    def device(self) -> Any:
+        """The platform's first device. There may be none, as in an export for another machine."""
+        try:
+            return jax.local_devices(backend=self.platform)[0] if self.platform else None
+        except RuntimeError:
+            return None
+
+    def choose(self) -> str:
+        if self.backend.module is not None:
+            return ""
+        name, why = self.op.name, self.backend.why_missing
+        if self.settings.implementation == "native":
+            raise RuntimeError(f'{name}: implementation="native" is missing: {why}.')
+        if self.settings.deterministic_grad:
+            require_deterministic_xla(name, self.platform)
+        if self.platform:
+            _warn_of_fallback(why)
+        return XLA
+
+    def run(self, choice: str, *arrays: Any, log: list[Call] | None = None) -> list[jax.Array]:
+        """Traces the pass, and appends its native calls to `log`."""
+        op, is_gpu = self.op, self.backend.is_gpu
+        if choice == XLA:
+            return passes.plain(*arrays, op=op, pass_=self.pass_)
+        # Where two hints name the same key, the planner follows the first.
+        scatter = self.settings.scatter_hint() if is_gpu and self.pass_.gradients else ""
+        hint = " ".join(filter(None, [self.settings.hint, scatter, choice]))
+        batch, deterministic = op.batch(self.types), is_gpu and self.is_deterministic
+        log = [] if log is None else log
+        caller = Caller(self.backend, op.name, batch, self.devices, deterministic, hint, log)
+        parts = sharding.parts_by_axis(self.types[op.batch_operand], self.devices)[: len(batch)]
+        return native.run_pass(*arrays, caller=caller, parts=parts, op=op, pass_=self.pass_)
+
+    def plans(self, choice: str) -> list[tuple[Call, dict[str, Any]]]:
+        """Each native call that the pass makes, with the plan that its handler would follow."""
+        calls: list[Call] = []
+        with without_mesh():
+            bare = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.types]
+            jax.eval_shape(lambda *arrays: self.run(choice, *arrays, log=calls), *bare)
+        if not self.backend.is_gpu:
+            device = _cpu_threads()
+        else:
+            device = -1 if self.device is None else self.device.local_hardware_id or 0
+        return [(call, call.plan(self._batch_of_shard(call), device)) for call in calls]
+
+    def _batch_of_shard(self, call: Call) -> list[int]:
+        """The batch that one device gets, as far as the types of an Explicit mesh tell."""
+        batch, buffers = list(call.caller.batch), [*call.operands.values(), *call.results.values()]
+        parts = sharding.parts_by_axis(self.types[self.op.batch_operand], 1)
+        for axis, size in enumerate(splittable_axes(buffers, len(self.op.batch(self.types)))):
+            if axis < len(batch):
+                batch[axis] = -(-size // parts[axis])
+        return batch

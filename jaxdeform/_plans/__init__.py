@@ -1,0 +1,1 @@
+"""Shows and tunes the plans that the native passes follow."""
