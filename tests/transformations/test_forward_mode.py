@@ -26,8 +26,9 @@ def check_tangent(case, moving=None, tolerance=None):
     tangents = {i: case.tangents[i] for i in moving or case.floats}
     run = push_forward(case, implementation="native")
     compiled = jax.jit(run).lower(tangents, *case.operands).compile()
-    # A slope's own term is one product, which is left to XLA.
-    passes = ["forward"] if (case.op, moving) == ("prelu", (1,)) else ["forward", "tangent"]
+    # A slope's term is one product, which is left to XLA. A kernel's term is a forward pass.
+    is_shared = case.op in ("prelu", "deform_conv") and moving == (1,)
+    passes = ["forward"] if is_shared else ["forward", "tangent"]
     assert set(native_calls(compiled.as_text())) == {f"{case.op}_{name}" for name in passes}
     expected = case.expected_tangent(tangents)
     for variant in harness.variants():
