@@ -125,7 +125,7 @@ def test_sharded_batch(name, scatter, kind):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("batch", [4, 12])
 def test_a_conv_kernels_gradient_is_all_reduced_once(batch, kind, patch):
-    patch(columns, "CHUNK_BYTES", 3000)
+    patch(columns, "chunk_bytes", lambda _: 3000)
     case = cases.conv((batch,))
     program = h100.compile_for(
         passes_of(case, "atomic"),

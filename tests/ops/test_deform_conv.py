@@ -92,7 +92,7 @@ def test_backward_of_the_reference_workload(implementation):
 def test_columns_in_chunks_with_a_short_last_one(pixels, deterministic, patch):
     if not harness.backend().is_gpu:
         pytest.skip("only GPUs store columns")
-    patch(columns, "CHUNK_BYTES", pixels * 2 * 6 * 16 * 4)
+    patch(columns, "chunk_bytes", lambda _: pixels * 2 * 6 * 16 * 4)
     check(cases.conv(groups=2, features=6), "native", deterministic_grad=deterministic)
 
 

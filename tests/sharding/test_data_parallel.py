@@ -109,7 +109,7 @@ def test_explicit_arrays_with_no_mesh_set(name, implementation):
 def test_loops_that_bound_memory_gather_nothing(name, kind, implementation, patch):
     patch(plain, "STEP_ELEMENTS", 1)
     patch(passes, "LARGE_EXAMPLE", 1)
-    patch(columns, "CHUNK_BYTES", 3000)
+    patch(columns, "chunk_bytes", lambda _: 3000)
     case = OPS[name]((4,), **({} if name == "deform_conv" else {"queries": 30}))
     arguments = place(case, make_mesh(kind), batch_specs(case, P("x")))
     with jax.set_mesh(make_mesh(kind)):

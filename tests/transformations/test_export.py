@@ -109,7 +109,7 @@ SIZES = {
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_symbolic_queries_and_images(name, deterministic, implementation, patch):
-    patch(columns, "CHUNK_BYTES", 40_000)
+    patch(columns, "chunk_bytes", lambda _: 40_000)
     build, changes, shapes = SIZES[name]
     examples = [build(), build((3,), **changes)]
     check_one_export(examples, shapes, implementation, deterministic_grad=deterministic)

@@ -98,7 +98,7 @@ def test_tangent_in_any_dtype(name, dtype):
 
 
 def test_tangent_of_a_convolution_in_chunks(patch):
-    patch(columns, "CHUNK_BYTES", 3000)
+    patch(columns, "chunk_bytes", lambda _: 3000)
     check_tangent(cases.conv())
 
 
