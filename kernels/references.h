@@ -20,6 +20,9 @@ struct References {
 
   JD_INLINE explicit operator bool() const { return bool(array); }
 
+  // The number of elements that one query has.
+  JD_INLINE int64_t Length() const { return count.value() * width; }
+
   // Which of a query's references serves a sample.
   JD_INLINE uint32_t IndexOf(const Levels& map, int level, uint32_t sample) const {
     if (!are_anchors) return count.value() == 1 ? 0 : level;

@@ -42,6 +42,20 @@ class Backward {
     FillIfShared(threads_, pass_, pass_.rows);
     Map(results_.coordinates);
     Map(results_.weights);
+    // The tasks write each head's share of the references' gradient.
+    const Array references = results_.references;
+    Buffer<A> partial_sums;
+    if (references) {
+      const int64_t size = references.size * problem_.heads * problem_.folds;
+      results_.references = {partial_sums.Reserve(size), kDTypeOf<A>, size};
+      Map(results_.references);
+    }
+    RunTasks();
+    if (references) AddPartialSums(threads_, problem_, partial_sums.data(), references);
+  }
+
+ private:
+  void RunTasks() {
     switch (pass_.plan.scatter) {
       case Plan::Scatter::kNone:
         return threads_.ForEach(tasks_.count(), [&](int64_t i, int id) { TakeDots(i, id); });
@@ -54,7 +68,6 @@ class Backward {
     }
   }
 
- private:
   void TakeDots(int64_t task, int id) { WorkerOf(id).Backward(tasks_[task], results_, nullptr); }
 
   void ScatterByOwners() {
@@ -167,7 +180,7 @@ class Backward {
 
   const Threads& threads_;
   const Folded& problem_;
-  const SamplingGradients results_;
+  SamplingGradients results_;
   const int64_t width_, slice_size_;
   Pass<A> pass_;
   const Tasks& tasks_;

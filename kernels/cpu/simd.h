@@ -168,6 +168,28 @@ struct Simd {
     }
   }
 
+  // table[index] for each lane. It reads the `size` elements of the table as whole vectors.
+  static JD_INLINE Real LookUp(const A* table, [[maybe_unused]] int64_t size, Index index) {
+#if defined(__AVX2__) && !defined(__clang__)  // Only GCC shuffles by indices that are variables.
+    Real found = __builtin_shuffle(Load(table), index);
+    for (uint32_t first = kLanes; first < size; first += kLanes) {
+      found = index >= first ? __builtin_shuffle(Load(table + first), index) : found;
+    }
+#else
+    Real found = {};
+    JD_UNROLL for (int i = 0; i < kLanes; ++i) found[i] = table[index[i]];
+#endif
+    return found;
+  }
+
+  // Combines all lanes of v by a commutative operation, and returns the result in each of them.
+  template <int kDistance = kLanes / 2, typename Combine>
+  static JD_INLINE Real AcrossLanes(Real v, Combine combine) {
+    v = combine(v, Shuffle<Butterfly<kDistance>>(v, v, Lanes{}));
+    if constexpr (kDistance > 1) v = AcrossLanes<kDistance / 2>(v, combine);
+    return v;
+  }
+
   // sums[i] += the sum of the lanes of v[i].
   static JD_INLINE void AddLaneSums(const Real (&v)[4], A* sums) {
     if constexpr (kBlockLanes == 4) {
@@ -189,6 +211,10 @@ struct Simd {
       const int within = lane % kBlock * 2 + kFirst;
       return lane / kBlock * kBlock + within % kBlock + within / kBlock * kLanes;
     }
+  };
+  template <int kDistance>
+  struct Butterfly {
+    static constexpr int Source(int lane) { return lane ^ kDistance; }
   };
   template <int kFirst>
   struct EveryThird {

@@ -2,15 +2,21 @@
 //
 // It holds one head. Where the operands have their heads last it holds a run of them, side by side
 // as in memory, since copying one head's elements out of each cache line costs as much as the sums.
+//
+// The fused ops hook in here: a ReferenceStage and a Softmax stand between the operands and the
+// Locator, which sees ordinary locations and weights.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "kernels/cpu/entries.h"
 #include "kernels/cpu/locator.h"
 #include "kernels/cpu/lookahead.h"
+#include "kernels/cpu/reference_stage.h"
+#include "kernels/cpu/softmax.h"
 #include "kernels/cpu/walk.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
@@ -20,8 +26,9 @@ class Tile {
   static constexpr int kLanes = Simd<A>::kLanes;
 
  public:
+  // Only a problem with references needs its `levels`.
   Tile(const Folded& problem, const Locator<A>& locator, const SamplingTangents& tangents,
-       int64_t most_heads = 1)
+       int64_t most_heads = 1, const Levels* levels = nullptr)
       : problem_(problem),
         tangents_(tangents),
         locator_(locator),
@@ -51,6 +58,11 @@ class Tile {
       planes_.weights_tangent = planes_.weights_gradient;
       planes_.coordinates_tangent = planes_.coordinates_gradient;
     }
+    if (problem.references) references_.emplace(problem, *levels, tangents, capacity_, plane);
+    if (problem.weights_are_logits) {
+      softmax_.emplace(problem.samples);
+      of_logits_.Zeros(plane);
+    }
     if (problem.folds > 1) {
       const int64_t queries = problem.folds + CeilDiv(plane, problem.samples);
       int32_t* const heads = folded_heads_.Reserve(queries * problem.samples);
@@ -74,6 +86,7 @@ class Tile {
       batch_ = batch;
       planes_.size = capacity_ * problem_.samples;
       locator_.LoadSites(batch, planes_);
+      if (references_) references_->LoadSites(planes_);
     }
     const int64_t first = batch * problem_.queries;
     if (problem_.mask) {
@@ -87,6 +100,7 @@ class Tile {
       span.begin += queries_.size();
     }
     locator_.LoadOrigins(batch, queries_, planes_);
+    if (references_) references_->Select(queries_);
     next_query_ = first + (span.begin < span.end ? span.begin : sequel);
   }
 
@@ -98,11 +112,22 @@ class Tile {
     if (problem_.coordinates.dtype == DType::kInt32) {
       MoveCoordinates<kIn>(problem_.coordinates.As<int32_t>(), planes_.integers);
     } else {
-      ReadCoordinates(problem_.coordinates, planes_.coordinates);
+      ReadCoordinates(problem_.coordinates,
+                      references_ ? references_->offsets() : planes_.coordinates);
     }
-    if (problem_.weights) ReadWeights(problem_.weights, planes_.weights);
     if (tangents_.coordinates) ReadCoordinates(tangents_.coordinates, planes_.coordinates_tangent);
-    if (tangents_.weights) ReadWeights(tangents_.weights, planes_.weights_tangent);
+    if (references_) references_->Locate(planes_);
+
+    if (problem_.weights) ReadWeights(problem_.weights, planes_.weights);
+    if (softmax_) softmax_->Normalize(planes_.size, planes_.weights, of_logits_.data());
+    if (tangents_.weights && softmax_) {
+      ReadWeights(tangents_.weights, of_logits_.data());
+      softmax_->Differentiate(planes_.size, planes_.weights, of_logits_.data(),
+                              planes_.weights_tangent);
+    } else if (tangents_.weights) {
+      ReadWeights(tangents_.weights, planes_.weights_tangent);
+    }
+
     locator_.Locate(planes_);
     if (problem_.folds > 1 && !queries_.empty()) FoldRows();
     return {int64_t(queries_.size()),
@@ -138,12 +163,19 @@ class Tile {
     return planes_.dots;
   }
 
-  // Writes the weights' and the coordinates' gradients, from those dots.
+  // Writes the weights' and the coordinates' gradients, from those dots. For the references,
+  // `results` holds the partial sums that AddPartialSums takes.
   void Differentiate(const SamplingGradients& results) {
     locator_.Differentiate(planes_);
     if (results.weights) {
-      VisitFloats(results.weights,
-                  [&](auto* to) { MoveWeights<kOut>(to, planes_.weights_gradient); });
+      A* const gradient = softmax_ ? of_logits_.data() : planes_.weights_gradient;
+      if (softmax_) {
+        softmax_->Differentiate(planes_.size, planes_.weights, planes_.weights_gradient, gradient);
+      }
+      VisitFloats(results.weights, [&](auto* to) { MoveWeights<kOut>(to, gradient); });
+    }
+    if (references_ && results.OfLocations()) {
+      references_->Differentiate(planes_, queries_, head_, results.references.As<A>());
     }
     if (results.coordinates) {
       VisitFloats(results.coordinates,
@@ -237,6 +269,9 @@ class Tile {
   Buffer<int32_t> folded_heads_;  // Of each sample, from any head on.
   Buffer<A> reals_;
   Planes<A> planes_ = {};
+  std::optional<ReferenceStage<A>> references_;
+  std::optional<Softmax<A>> softmax_;
+  Buffer<A> of_logits_;  // A plane for their tangent or gradient, and the softmax's scratch.
 };
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

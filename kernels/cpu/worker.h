@@ -44,7 +44,8 @@ class Worker {
               problem_.layout.heads_last
                   ? Max(pass.plan.tasks.most_heads(),
                         pass.plan.owners.value_or(pass.plan.tasks).most_heads())
-                  : 1),
+                  : 1,
+              std::get_if<Levels>(&map_)),
         rows_(problem_, problem_.data, pass.rows, pass.plan.packing == Plan::Packing::kByTask),
         tangent_rows_(problem_, pass.tangents.data, pass.tangent_rows,
                       pass.plan.packing == Plan::Packing::kByTask),
@@ -78,7 +79,7 @@ class Worker {
   // Leaves the task's share of the data's gradient in `sums`, as [heads][S][width], if given.
   // With `lists`, it lists that share instead.
   void Backward(const Task& task, const SamplingGradients& results, A* sums, bool lists = false) {
-    const bool needs_dots = results.weights || results.coordinates;
+    const bool needs_dots = results.OfCoefficients();
     const int64_t head_size = problem_.rows * width_;
     A* const spare = spare_row_.Zeros(width_);
     if (sums) std::memset(sums, 0, task.heads * head_size * sizeof(A));
