@@ -14,6 +14,7 @@ from jaxdeform._onnx import hook as _onnx_hook
 from jaxdeform._ops.deform_aggregate import deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention
 from jaxdeform._ops.deform_conv import deform_conv
+from jaxdeform._ops.fused_deform_attention import fused_deform_attention
 from jaxdeform._ops.geometric_kernel_attention import geometric_kernel_attention, kernel_window
 from jaxdeform._ops.prelu import prelu
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
@@ -32,6 +33,7 @@ __all__ = [
     "deform_conv",
     "explain",
     "export_checks",
+    "fused_deform_attention",
     "geometric_kernel_attention",
     "kernel_window",
     "prelu",

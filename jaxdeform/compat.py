@@ -12,6 +12,7 @@ from jaxdeform._core.op import wide_dtype
 from jaxdeform._core.settings import Implementation
 from jaxdeform._ops import geometric_kernel_attention as _geometric
 from jaxdeform._ops import prelu as _prelu
+from jaxdeform._ops.deform_aggregate import dcn_windows as _dcn_windows
 from jaxdeform._ops.deform_aggregate import deform_aggregate as _deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention as _deform_attention
 from jaxdeform._ops.deform_conv import deform_conv as _deform_conv
@@ -212,21 +213,10 @@ def dcnv3(
     check.shape("offset", offsets, "... Yo Xo G*K*2", {**sizes, "G*K*2": 2 * count})
     check.shape("mask", weights, "... Yo Xo G*K", {**sizes, "G*K": count})
     taps = (*weights.shape[:-1], sizes["G"], sizes["K"])
-    height, width = sizes["kh"], sizes["kw"]
-
-    def to_window(listed: Any, fill: float) -> jax.Array:
-        """Rearranges column-major taps `[..., K, n]` into a window `[..., kh, kw, n]`."""
-        if remove_center:
-            center = width // 2 * height + height // 2
-            filler = jnp.full_like(listed, fill, shape=(*listed.shape[:-2], 1, listed.shape[-1]))
-            listed = jnp.concatenate([listed[..., :center, :], filler, listed[..., center:, :]], -2)
-        return listed.reshape(*listed.shape[:-2], width, height, listed.shape[-1]).swapaxes(-3, -2)
-
+    window = sizes["kh"], sizes["kw"]
     return _deform_aggregate(
         x,
-        # The removed centre tap gets an infinite offset, so it lands outside and reads zero.
-        to_window(offsets.reshape(*taps, 2), jnp.inf if offset_scale else 0)[..., ::-1],
-        to_window(weights.reshape(*taps, 1), 0)[..., 0],
+        *_dcn_windows(offsets.reshape(*taps, 2), weights.reshape(taps), window, offset_scale),
         strides=stride,
         padding=padding,
         dilation=dilation,

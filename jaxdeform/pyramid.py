@@ -19,6 +19,7 @@ from jaxdeform._core.op import Shape, wide_dtype
 from jaxdeform._sampling.calls import merge_axes
 from jaxdeform._sampling.geometry import IMAGE_AXES, divide, with_rank
 from jaxdeform._sampling.level_table import Shapes, Starts, is_traced, read_shapes, read_table
+from jaxdeform._sampling.references import check_references
 
 __all__ = ["flatten", "reference_points", "sampling_locations", "unflatten", "valid_ratios"]
 
@@ -209,17 +210,7 @@ def sampling_locations(
         counts = np.array(check.counts("points_per_level", points_per_level, sizes["L"], 0))
         sizes["sum(points_per_level)"] = int(counts.sum())
         check.shape("offsets", steps, "... Q H sum(points_per_level) n", sizes)
-    references = jnp.asarray(check.floats("reference_points", reference_points))
-    check.warn_if_coarse("reference_points", references)
-    if references.shape[-2:] not in [
-        (n, axes) for n in (1, sizes["L"]) for axes in (rank, 2 * rank)
-    ]:
-        expected = f"have shape [..., Q, L or 1, {rank} or {2 * rank}] with L = {sizes['L']}"
-        check.fail("reference_points", expected, references.shape)
-    layout = " ".join(["Q", *map(str, references.shape[-2:])])
-    if math.prod(references.shape[:-3]) == 1 and references.ndim <= len(sizes["..."]) + 3:
-        references = references.reshape(references.shape[-3:])
-    check.shape("reference_points", references, "... " * (references.ndim > 3) + layout, sizes)
+    references = check_references(check, reference_points, sizes)
 
     def by_sample(x: Any) -> Any:
         """Expands `[..., L or 1, n]` so that it broadcasts against the offsets."""

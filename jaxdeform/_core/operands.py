@@ -20,6 +20,7 @@ class Operand(NamedTuple):
         differ. The XLA form gets the same.
       kind: the dtypes that it may have, as the name of their check.
       has_gradient: false for floats that are rounded.
+      is_logits: true for weights that the op puts through a softmax.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Operand(NamedTuple):
     buffer: str | None = None
     kind: Literal["data", "floats", "integers", "booleans"] = "floats"
     has_gradient: bool = True
+    is_logits: bool = False
 
     @property
     def is_shared(self) -> bool:
@@ -40,7 +42,7 @@ class Operand(NamedTuple):
     @property
     def is_linear(self) -> bool:
         """Whether the result is a linear function of it."""
-        return self.role in ("data", "weights", "kernel", "vectors")
+        return self.role in ("data", "weights", "kernel", "vectors") and not self.is_logits
 
     @property
     def example_axes(self) -> list[str]:

@@ -131,6 +131,15 @@ def broadcast(x: jax.Array, like: Any) -> jax.Array:
         return jnp.broadcast_to(x, like.shape, out_sharding=like.sharding)
 
 
+def add_batch(x: jax.Array, like: jax.Array, batch_rank: int) -> jax.Array:
+    """Broadcasts `x`, which has no batch axes, over those of `like` and with their sharding."""
+    batched, given = jax.typeof(like), jax.typeof(x).sharding
+    mesh = given.mesh if batched.sharding.mesh.empty else batched.sharding.mesh
+    spec = PartitionSpec(*batched.sharding.spec.partitions[:batch_rank], *given.spec.partitions)
+    shape = (*batched.shape[:batch_rank], *x.shape)
+    return broadcast(x, batched.update(shape=shape, sharding=NamedSharding(mesh, spec)))
+
+
 def common_type(x: Any, y: Any) -> Any:
     """The type, with its sharding, that results from broadcasting two types of the same rank."""
     larger = [(y if size == 1 else x) for size in x.shape]

@@ -16,6 +16,7 @@ from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
 from jaxdeform._ops.deform_aggregate import DeformAggregate
 from jaxdeform._ops.deform_attention import DeformAttention
 from jaxdeform._ops.deform_conv import DeformConv
+from jaxdeform._ops.fused_deform_attention import FusedDeformAttention
 from jaxdeform._ops.sample import Sample
 from jaxdeform._sampling.geometry import FAR, INTERPOLANTS
 from jaxdeform._sampling.windows import Window
@@ -120,13 +121,18 @@ def _attention(op: DeformAttention, buffers: Buffers, opset: int) -> jax.Array |
 
 
 @_by_operators.register
+def _fused_attention(op: FusedDeformAttention, buffers: Buffers, opset: int) -> jax.Array | None:
+    return _attention(op, op.unfuse(buffers), opset)
+
+
+@_by_operators.register
 def _aggregate(op: DeformAggregate, buffers: Buffers, opset: int) -> jax.Array | None:
     if not _has_grid_sample(buffers, opset):
         return None
     queries = jnp.arange(op.window.queries, dtype=jnp.int32)
     by_axis = zip(*op.window.locate(buffers["coordinates"], queries), strict=True)
     grid = _as_grid([x + origin.astype(x.dtype) for x, origin in by_axis], op.window.image)
-    return _sum_of_samples(buffers["data"], op.window.image, grid, buffers["weights"])
+    return _sum_of_samples(buffers["data"], op.window.image, grid, op.weights(buffers))
 
 
 def _cubic_as_linear(position: jax.Array) -> list[tuple[jax.Array, jax.Array]]:

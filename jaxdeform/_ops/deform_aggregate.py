@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxdeform._core.apply import apply
 from jaxdeform._core.caller import Caller
-from jaxdeform._core.checks import Checks, Sizes
-from jaxdeform._core.op import Arrays, Buffers, Op
+from jaxdeform._core.checks import Checks, Pair, Sizes
+from jaxdeform._core.op import Arrays, Buffers, Op, wide_dtype
 from jaxdeform._core.operands import Arguments
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Shard, Split
@@ -57,8 +57,23 @@ def deform_aggregate(
     Returns:
       `[..., Yo, Xo, C]`, in `x`'s dtype.
     """
+    settings = Settings.resolve(Checks("deform_aggregate"), implementation, deterministic_grad)
+    return aggregate(settings, x, offsets, weights, strides, padding, dilation, offset_scale)
+
+
+def aggregate(
+    settings: Settings,
+    x: ArrayLike,
+    offsets: ArrayLike,
+    weights: ArrayLike,
+    strides: int | Sequence[int],
+    padding: Padding,
+    dilation: int | Sequence[int],
+    offset_scale: float,
+    softmax: bool = False,
+) -> jax.Array:
+    """With `softmax`, the weights are logits, which the op normalises over each window."""
     check = Checks("deform_aggregate")
-    settings = Settings.resolve(check, implementation, deterministic_grad)
     moves = check.floats("offsets", offsets)
     rank = check.spatial_rank("offsets", moves)
     arguments = Arguments(check, window_operands(rank, "weights"))
@@ -69,7 +84,32 @@ def deform_aggregate(
     window = dataclasses.replace(
         window, center=center, scale=check.finite("offset_scale", offset_scale)
     )
-    return apply(DeformAggregate(arguments.operands, window), settings, *arguments.arrays)
+    *others, of_weights = arguments.operands
+    op = DeformAggregate((*others, of_weights._replace(is_logits=softmax)), window)
+    return apply(op, settings, *arguments.arrays)
+
+
+def dcn_windows(
+    offsets: jax.Array, weights: jax.Array, window: Pair, offset_scale: float, unused: float = 0
+) -> tuple[jax.Array, jax.Array]:
+    """Rearranges DCNv3's column-major taps, `[..., K, 2]` as (dx, dy) and `[..., K]`, as windows.
+
+    If the taps leave out the centre, that gets the weight `unused`. It also gets an infinite
+    offset, so that it lands outside and reads zero.
+    """
+    height, width = window
+
+    def to_window(listed: jax.Array, fill: float) -> jax.Array:
+        if listed.shape[-2] < height * width:
+            center = width // 2 * height + height // 2
+            filler = jnp.full_like(listed, fill, shape=(*listed.shape[:-2], 1, listed.shape[-1]))
+            listed = jnp.concatenate([listed[..., :center, :], filler, listed[..., center:, :]], -2)
+        return listed.reshape(*listed.shape[:-2], width, height, listed.shape[-1]).swapaxes(-3, -2)
+
+    return (
+        to_window(offsets, jnp.inf if offset_scale else 0)[..., ::-1],
+        to_window(weights.reshape(*weights.shape, 1), unused)[..., 0],
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,16 +122,26 @@ class DeformAggregate(SamplingOp):
     def result_axes(self) -> str:
         return f"{OUTPUT_AXES[self.window.rank]} C"
 
+    @property
+    def has_softmax(self) -> bool:
+        return self.operands[2].is_logits
+
+    def weights(self, buffers: Buffers) -> jax.Array:
+        """The weights of the samples, in plain JAX."""
+        if not self.has_softmax:
+            return buffers["weights"]
+        return jax.nn.softmax(buffers["weights"].astype(wide_dtype(buffers["data"].dtype)))
+
     def plain(self, buffers: Buffers) -> jax.Array:
-        def aggregate(
+        def of_heads(
             rows: jax.Array, offsets: jax.Array, weights: jax.Array, queries: jax.Array
         ) -> jax.Array:
             corners = self.window.corners(offsets.astype(rows.dtype), queries)
             return plain.sum_of_samples(rows, corners, weights.astype(rows.dtype))
 
-        by_tap = [buffers["coordinates"], buffers["weights"]]
+        by_tap = [buffers["coordinates"], self.weights(buffers)]
         queries = jax.lax.iota(jnp.int32, self.window.queries)
-        return plain.map_heads(aggregate, buffers["data"], by_tap, self.window.taps, [queries])
+        return plain.map_heads(of_heads, buffers["data"], by_tap, self.window.taps, [queries])
 
     def splits(self, sizes: Sizes) -> list[Split]:
         outputs = OUTPUT_AXES[self.window.rank].split()
@@ -102,4 +152,6 @@ class DeformAggregate(SamplingOp):
         return dataclasses.replace(self, window=window), (x, *arrays[1:])
 
     def sampling(self, caller: Caller, buffers: Buffers) -> Sampling:
-        return self.window.sampling(caller, buffers, columns=False)
+        sampling = self.window.sampling(caller, buffers, columns=False)
+        softmax = {"softmax": True} if self.has_softmax else {}
+        return dataclasses.replace(sampling, attributes={**sampling.attributes, **softmax})

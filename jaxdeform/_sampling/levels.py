@@ -20,7 +20,7 @@ from jaxdeform._sampling import geometry, plain
 from jaxdeform._sampling.calls import Sampling, SamplingOp
 from jaxdeform._sampling.level_table import Shapes, Starts, read_table
 
-_MAX_STATIC_LEVELS = 16  # As Levels::kMaxStatic in the kernels.
+MAX_STATIC_LEVELS = 16  # As Levels::kMaxStatic in the kernels.
 _VALUE = Operand("value", "... S H D", "data", kind="data")
 _FIRST_QUERY = Operand("first_query", "1", "first_query", kind="integers")
 
@@ -37,17 +37,24 @@ class Levels(NamedTuple):
     table: tuple[tuple[int, ...], ...] | None
 
 
-def _operands(samples: str, rank: int, integers: bool, interpolates: bool) -> list[Operand]:
-    merged = product_of(samples)
+def _names(is_fused: bool) -> tuple[str, str]:
+    """What the public function calls its coordinates and its weights."""
+    return ("offsets", "logits") if is_fused else ("sampling_locations", "attention_weights")
+
+
+def _operands(
+    samples: str, rank: int, integers: bool, interpolates: bool, is_fused: bool
+) -> list[Operand]:
+    merged, (locations, weights) = product_of(samples), _names(is_fused)
     return [
         _VALUE,
         Operand(
-            *("sampling_locations", f"... Q H {samples} {rank}"),
+            *(locations, f"... Q H {samples} {rank}"),
             *("coordinates", f"Q H {merged} {rank}"),
             kind="integers" if integers else "floats",
             has_gradient=interpolates,
         ),
-        Operand("attention_weights", f"... Q H {samples}", "weights", f"Q H {merged}"),
+        Operand(weights, f"... Q H {samples}", "weights", f"Q H {merged}", is_logits=is_fused),
         # The sides and the start of each sample's level, unless the levels are static.
         Operand("table", f"N {rank + 1}", "table", kind="integers"),
         Operand("query_mask", "... Q", "mask", kind="booleans"),
@@ -65,19 +72,21 @@ def check_arguments(
     points_per_level: Sequence[int] | None = None,
     *,
     interpolates: bool,
+    is_fused: bool = False,
 ) -> tuple[Arguments, Levels]:
     """The arguments and the `levels` of a `LevelOp`. The caller checks the locations' dtype."""
     sizes: Sizes = {}
+    name, weights_name = _names(is_fused)
     Arguments(check, [_VALUE], sizes).take(value=value)
     check.rows("value", sizes["S"])
     # A value with its heads unsplit would otherwise be blamed on the table.
     if points_per_level is None and locations.ndim == len(sizes["..."]) + 6:
-        expected = f"have the batch of sampling_locations {locations.shape}, and then [S, H, D]"
+        expected = f"have the batch of {name} {locations.shape}, and then [S, H, D]"
         check.fail("value", expected, np.shape(value))
     table, sound = read_table(check, spatial_shapes, level_start_index, sizes)
     if locations.shape[-1:] != (sizes["n"],):
         expected = f"end in a coordinate for each of spatial_shapes' {sizes['n']} columns"
-        check.fail("sampling_locations", expected, locations.shape)
+        check.fail(name, expected, locations.shape)
 
     samples = "L P"
     if points_per_level is not None:
@@ -85,24 +94,25 @@ def check_arguments(
         samples = "sum(points_per_level)"
         sizes[samples] = sum(points_per_level)
     integers = jnp.issubdtype(locations.dtype, jnp.integer)
-    arguments = Arguments(check, _operands(samples, sizes["n"], integers, interpolates), sizes)
-    arguments.take(value=value, sampling_locations=locations, attention_weights=weights)
+    declared = _operands(samples, sizes["n"], integers, interpolates, is_fused)
+    arguments = Arguments(check, declared, sizes)
+    arguments.take(value=value, **{name: locations, weights_name: weights})
     arguments.take_optional(query_mask=query_mask)
     if query_mask is not None and isinstance(sound, jax.Array):
         # A broken table makes even masked queries NaN.
         arguments.take(query_mask=arguments.arrays[-1] | ~sound)
 
     why = "it says which level each sample reads"
-    check.static("sampling_locations", "number of points P", why, sizes.get("P"))
+    check.static(name, "number of points P", why, sizes.get("P"))
     points = (sizes["P"],) * len(table) if points_per_level is None else tuple(points_per_level)
-    if isinstance(table, np.ndarray) and len(table) <= _MAX_STATIC_LEVELS:
+    if isinstance(table, np.ndarray) and len(table) <= MAX_STATIC_LEVELS:
         return arguments, Levels(points, tuple(map(tuple, table.tolist())))
-    repeat_rows = tracing.jit(_repeat_rows, "level_of_each_sample", statics=1)
-    arguments.take(table=repeat_rows(points, jax.device_put(table)))
+    by_sample = tracing.jit(repeat_rows, "level_of_each_sample", statics=1)
+    arguments.take(table=by_sample(points, jax.device_put(table)))
     return arguments, Levels(points, None)
 
 
-def _repeat_rows(counts: tuple[int, ...], table: jax.Array) -> jax.Array:
+def repeat_rows(counts: tuple[int, ...], table: jax.Array) -> jax.Array:
     rows = [jnp.broadcast_to(row, (n, len(row))) for row, n in zip(table, counts, strict=True)]
     return jnp.concatenate(rows) if rows else table
 
@@ -123,14 +133,17 @@ class LevelOp(SamplingOp):
     ) -> list[geometry.Corner]:
         """The XLA form's geometry, in axis order. Float locations come in the wide dtype."""
 
+    def table_by_sample(self, buffers: Buffers) -> jax.Array:
+        """The sides and the start of each sample's level, to broadcast against the coordinates."""
+        if self.levels.table is None:
+            return buffers["table"][..., None, None, :, :]
+        return jnp.asarray(np.repeat(np.array(self.levels.table, np.int32), self.levels.points, 0))
+
     def plain(self, buffers: Buffers) -> jax.Array:
         locations, weights = buffers["coordinates"], buffers["weights"]
+        table = self.table_by_sample(buffers)
         if self.levels.table is None:
-            table = buffers["table"][..., None, None, :, :]
             weights = jnp.where(table[..., 0] > 0, weights, jnp.nan)  # The table is broken.
-        else:
-            by_level = np.array(self.levels.table, np.int32)
-            table = jnp.asarray(np.repeat(by_level, self.levels.points, axis=0))
         *sizes, start = jnp.unstack(geometry.with_rank(table, locations.ndim), axis=-1)
         if "mask" in buffers:
             live = buffers["mask"][..., None, None]
@@ -170,7 +183,7 @@ class LevelOp(SamplingOp):
         if table is not None:
             by_level = zip(table, points, strict=True)
             attributes["levels"] = tuple(x for row, count in by_level for x in (*row, count))
-        elif len(points) <= _MAX_STATIC_LEVELS:
+        elif len(points) <= MAX_STATIC_LEVELS:
             attributes["points_per_level"] = points
         # The kernels take these two for each example.
         buffers = {

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdeform import compat
 from jaxdeform._core.checks import Pair
 from jaxdeform._core.settings import Implementation
+from jaxdeform._ops.deform_aggregate import aggregate, dcn_windows
 from jaxdeform._sampling.calls import merge_axes
 from jaxdeform.layers._base import XAVIER_UNIFORM, ZEROS, Layer, promote, split_last, widen
 from jaxdeform.layers._sharding import depthwise_conv
@@ -51,16 +51,8 @@ class _Aggregation(Layer):
         return math.prod(self.kernel_size) - self.remove_center
 
     @property
-    def _op_options(self) -> dict[str, Any]:
-        return self._options | {
-            "kernel_size": self.kernel_size,
-            "groups": self.groups,
-            "stride": self.strides,
-            "padding": [d * (k // 2) for k, d in zip(self.kernel_size, self.dilation, strict=True)],
-            "dilation": self.dilation,
-            "offset_scale": self.offset_scale,
-            "remove_center": self.remove_center,
-        }
+    def _padding(self) -> list[int]:
+        return [d * (k // 2) for k, d in zip(self.kernel_size, self.dilation, strict=True)]
 
     def _depthwise(self, size: int | Sequence[int], rngs: nnx.Rngs) -> nnx.Conv:
         return nnx.Conv(
@@ -83,7 +75,7 @@ class _Aggregation(Layer):
         return jax.lax.slice(x, [0] * x.ndim, x.shape, [*[1] * (x.ndim - 3), *self.strides, 1])
 
     def _blend(self, aggregated: jax.Array, value: jax.Array, guide: jax.Array) -> jax.Array:
-        """Lets each group keep a share of its own pixel's value."""
+        """Lets each group keep a share of its centre pixel's value."""
         if self.center_feature_scale_proj is None:
             return aggregated
         share = jax.nn.sigmoid(self.center_feature_scale_proj(widen(guide))).astype(value.dtype)
@@ -101,14 +93,14 @@ class DCNv3(_Aggregation):
     Args:
       features: of the input and the result.
       kernel_size: `(kh, kw)`, or one integer for both; odd.
-      groups: a divisor of `features`. Each has its own offsets and weights.
+      groups: a divisor of `features`. Each has separate offsets and weights.
       strides: `(sy, sx)`, or one integer for both. The result is that of stride 1, at every
         `strides`-th pixel from the first.
       dilation: (y, x), or one integer for both.
       offset_scale: scales the whole window about its centre.
       depthwise_kernel_size: the odd size of `dw_conv`; by default `kernel_size`.
-      center_feature_scale: whether a sigmoid gate for each group mixes a pixel's own value into
-        what it aggregates.
+      center_feature_scale: whether a sigmoid gate for each group mixes the centre pixel's value
+        into what it aggregates.
       remove_center: whether the window leaves out its central tap.
       use_output_bias: whether `output_proj` has a bias.
     """
@@ -167,9 +159,17 @@ class DCNv3(_Aggregation):
         value = self.input_proj(image)
         guide = self._at_centres(self.dw_conv(widen(image)))
         guide = jax.nn.gelu(self.dw_norm(guide), approximate=False)
-        weights = jax.nn.softmax(split_last(self.mask(guide), self.groups, self._taps))
-        weights = merge_axes(weights, weights.ndim - 2, weights.ndim)
-        aggregated = compat.dcnv3(value, self.offset(guide), weights, **self._op_options)
+        offsets, logits = dcn_windows(
+            split_last(self.offset(guide), self.groups, self._taps, 2),
+            split_last(self.mask(guide), self.groups, self._taps),
+            *(self.kernel_size, self.offset_scale),
+            unused=-jnp.inf,
+        )
+        aggregated = aggregate(
+            *(self._settings, value, offsets, logits),
+            *(self.strides, self._padding, self.dilation, self.offset_scale),
+            softmax=True,
+        )
         return self.output_proj(self._blend(aggregated, value, guide))
 
 
@@ -182,7 +182,7 @@ class DCNv4(_Aggregation):
     Args:
       features: of the input and the result.
       kernel_size: `(kh, kw)`, or one integer for both; odd.
-      groups: a divisor of `features`. Each has its own offsets and weights.
+      groups: a divisor of `features`. Each has separate offsets and weights.
       strides: `(sy, sx)`, or one integer for both. The result is that of stride 1, at every
         `strides`-th pixel from the first.
       dilation: (y, x), or one integer for both.
@@ -244,5 +244,16 @@ class DCNv4(_Aggregation):
         value = self.value_proj(image)
         guide = widen(image) if self.offset_mask_dw is None else self.offset_mask_dw(widen(image))
         offset_mask = self.offset_mask(self._at_centres(guide))
-        aggregated = compat.dcnv4(value, offset_mask, **self._op_options)
+        aggregated = compat.dcnv4(
+            value,
+            offset_mask,
+            kernel_size=self.kernel_size,
+            groups=self.groups,
+            stride=self.strides,
+            padding=self._padding,
+            dilation=self.dilation,
+            offset_scale=self.offset_scale,
+            remove_center=self.remove_center,
+            **self._options,
+        )
         return self.output_proj(self._blend(aggregated, value, aggregated))

@@ -10,13 +10,15 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdeform import pyramid
 from jaxdeform._core.checks import Sizes, is_integer
 from jaxdeform._core.settings import Implementation
-from jaxdeform._ops.deform_attention import Method, deform_attention
+from jaxdeform._ops.deform_attention import Method
+from jaxdeform._ops.fused_deform_attention import attend
 from jaxdeform._sampling.level_table import Shapes, Starts
+from jaxdeform._sampling.levels import repeat_rows
+from jaxdeform._sampling.references import Placement, check_references
 from jaxdeform.layers._base import XAVIER_UNIFORM, ZEROS, common_dtype, split_last, widen
-from jaxdeform.layers._pyramid_attention import PyramidAttention, zero_masked
+from jaxdeform.layers._pyramid_attention import PyramidAttention
 
 
 class DeformAttention(PyramidAttention):
@@ -44,6 +46,9 @@ class DeformAttention(PyramidAttention):
       use_value_proj: without `value_proj` the memory is the value, as in D-FINE's decoder.
       use_output_proj: without `output_proj` the result has `value_features`.
       spatial_axes: `n`, of each level: 1 for sequences, 2 for images, 3 for volumes.
+      offset_dtype: the dtype in which `sampling_offsets` computes. By default that is float32 or
+        wider whatever `dtype` is. bfloat16 halves the offsets' memory, and rounds one of 8 pixels
+        by up to 1/32 of a pixel. The locations are computed in float32 either way.
     """
 
     def __init__(
@@ -61,6 +66,7 @@ class DeformAttention(PyramidAttention):
         use_value_proj: bool = True,
         use_output_proj: bool = True,
         spatial_axes: int = 2,
+        offset_dtype: DTypeLike | None = None,
         precision: jax.lax.PrecisionLike = None,
         kernel_init: nnx.Initializer = XAVIER_UNIFORM,
         bias_init: nnx.Initializer = ZEROS,
@@ -85,6 +91,7 @@ class DeformAttention(PyramidAttention):
         self.offset_scale = check.finite("offset_scale", offset_scale)
         self.num_anchors = None if num_anchors is None else check.count("num_anchors", num_anchors)
         self.spatial_axes = check.spatial_axes(spatial_axes)
+        self.offset_dtype = self._float_dtype("offset_dtype", offset_dtype)
 
         linear = functools.partial(
             self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
@@ -99,7 +106,7 @@ class DeformAttention(PyramidAttention):
         self.sampling_offsets = linear(
             features,
             rays.size,
-            dtype=None,
+            dtype=offset_dtype,
             kernel_init=ZEROS,
             bias_init=nnx.initializers.constant(rays.ravel()),
         )
@@ -148,16 +155,16 @@ class DeformAttention(PyramidAttention):
         """
         sizes: Sizes = {}
         query = self._query(query, query_mask, sizes)
-        heads = deform_attention(
-            self._value(memory, memory_mask, sizes),
-            spatial_shapes,
-            self._locations(query, reference_points, spatial_shapes, query_mask),
-            self._weights(query),
+        heads = attend(
+            *(self._check, self._settings),
+            *(self._value(memory, memory_mask, sizes), self._shapes(spatial_shapes)),
+            *(reference_points, self._offsets(query), self._logits(query)),
+            offset_scale=self.offset_scale,
             level_start_index=level_start_index,
             points_per_level=self.num_points,
             query_mask=query_mask,
             method=self.method,
-            **self._options,
+            anchors=self.num_anchors,
         )
         return self._output(heads, query_mask)
 
@@ -172,63 +179,28 @@ class DeformAttention(PyramidAttention):
           The locations `[..., Q, H, L, P, n]` and the weights `[..., Q, H, L, P]`, in float32 or
           wider. If `num_points` is a sequence, one axis of its sum replaces `L, P`.
         """
-        query = self._query(query, None, {})
-        locations = self._locations(query, reference_points, spatial_shapes, None)
+        sizes: Sizes = {"L": self.num_levels, "n": self.spatial_axes}
+        query = self._query(query, None, sizes)
+        sides = repeat_rows(self.num_points, jnp.asarray(self._shapes(spatial_shapes)))
+        references = check_references(self._check, reference_points, sizes, self.num_anchors)
+        offsets = widen(self._offsets(query))
+        offsets = offsets.astype(common_dtype(offsets.dtype, references.dtype))
+        placement = Placement(self.num_points, self.offset_scale, self.num_anchors is not None)
+        locations = placement.locations(references, offsets, sides)
         weights = self._weights(query)
         if self._has_level_axis:
             weights = split_last(weights, self.num_levels, self.num_points[0])
             locations = locations.reshape(*weights.shape, self.spatial_axes)
         return locations, weights
 
-    def _locations(
-        self,
-        query: jax.Array,
-        reference_points: ArrayLike,
-        spatial_shapes: Shapes,
-        query_mask: ArrayLike | None,
-    ) -> jax.Array:
+    def _offsets(self, query: jax.Array) -> jax.Array:
         """`[..., Q, H, samples, n]`."""
-        rank = self.spatial_axes
-        around = functools.partial(
-            pyramid.sampling_locations,
-            spatial_shapes=self._shapes(spatial_shapes),
-            points_per_level=self.num_points,
-        )
-        references = self._check.floats("reference_points", reference_points)
-        offsets = self.sampling_offsets(widen(query))
-        # A masked query's box may be NaN, and it multiplies the offsets' gradient.
-        offsets = zero_masked(offsets, query_mask)
-        offsets = split_last(offsets, self.num_heads, sum(self.num_points), rank)
-        if self.num_anchors is not None:
-            anchors = self._anchor_of_each_sample(references, query.shape, self.num_anchors)
-            dtype = common_dtype(anchors.dtype, offsets.dtype)
-            steps = around(jnp.zeros((query.shape[-2], 1, rank), dtype), offsets.astype(dtype))
-            return anchors.astype(dtype) + steps
-        if references.shape[-1:] == (2 * rank,):
-            offsets *= 2 * self.offset_scale  # `pyramid` takes half of the box's size.
-        return around(references, offsets)
-
-    def _anchor_of_each_sample(
-        self, references: jax.Array, query_shape: tuple[int, ...], count: int
-    ) -> jax.Array:
-        """`[..., Q, Z, n]` as `[..., Q, 1, samples, n]`, with all the query's batch axes."""
-        *batch, queries, _ = query_shape
-        self._check.warn_if_coarse("reference_points", references)
-        is_shared = references.ndim <= len(batch) + 3 and set(references.shape[:-3]) <= {1}
-        sizes = {"Q": queries, "num_anchors": count}
-        self._check.shape(
-            "reference_points",
-            references,
-            f"... Q num_anchors {self.spatial_axes}",
-            sizes if is_shared else sizes | {"...": tuple(batch)},
-        )
-        anchors = [p % count for points in self.num_points for p in range(points)]
-        samples = jnp.stack([references[..., z, :] for z in anchors], -2)
-        return jnp.expand_dims(samples, (*range(len(batch) + 3 - references.ndim), -3))
+        offsets = self.sampling_offsets(widen(query) if self.offset_dtype is None else query)
+        return split_last(offsets, self.num_heads, sum(self.num_points), self.spatial_axes)
 
 
 def _rays(heads: int, points: Sequence[int], rank: int) -> np.ndarray:
-    """The initial offsets `[H, samples, n]`: each head's points step away in its own direction."""
+    """The initial offsets `[H, samples, n]`: each head's points step away along one ray."""
     head = np.arange(heads)
     if rank == 1:  # There are only two directions, so later heads take longer steps.
         directions = ((-1.0) ** head * (1 + head // 2))[:, None]

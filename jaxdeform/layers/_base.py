@@ -56,6 +56,10 @@ class Layer(nnx.Module):
         return Checks(type(self).__name__)
 
     @property
+    def _settings(self) -> Settings:
+        return Settings.resolve(self._check, self.implementation, self.deterministic_grad)
+
+    @property
     def _options(self) -> dict[str, Any]:
         return Settings(self.implementation, self.deterministic_grad).as_keywords()
 
@@ -71,6 +75,15 @@ class Layer(nnx.Module):
         if features % self._check.count(name, value):
             self._check.fail(name, f"divide the {features} features", value)
         return int(value)
+
+    def _float_dtype(self, name: str, dtype: Any) -> DTypeLike | None:
+        try:
+            is_valid = dtype is None or jnp.issubdtype(dtype, jnp.floating)
+        except TypeError:
+            is_valid = False
+        if not is_valid:
+            self._check.fail(name, "be a float dtype or None", repr(dtype), TypeError)
+        return dtype
 
     def _input(self, name: str, x: Any, layout: str, sizes: Sizes) -> jax.Array:
         x = self._check.floats(name, x)

@@ -45,9 +45,12 @@ class PyramidAttention(Layer):
         mask = self._mask("memory_mask", memory_mask, "... S", sizes)
         return self._split_heads(zero_masked(x, mask))
 
-    def _weights(self, query: jax.Array) -> jax.Array:
+    def _logits(self, query: jax.Array) -> jax.Array:
         """`[..., Q, H, samples]`."""
-        return jax.nn.softmax(widen(self._split_heads(self.attention_weights(query))))
+        return self._split_heads(self.attention_weights(query))
+
+    def _weights(self, query: jax.Array) -> jax.Array:
+        return jax.nn.softmax(widen(self._logits(query)))
 
     def _output(self, heads: jax.Array, query_mask: ArrayLike | None) -> jax.Array:
         x = merge_axes(heads, heads.ndim - 2, heads.ndim)

@@ -154,6 +154,7 @@ def test_second_derivatives(name):
 
 LARGE = {
     "deform_attention": {"shapes": ((256, 256),), "queries": 1},
+    "fused_deform_attention": {"shapes": ((256, 256),), "queries": 1},
     "geometric_kernel_attention": {"shapes": ((256, 256),), "queries": 1},
     "deform_aggregate": {"image": (256, 256), "strides": (256, 256)},
     "deform_conv": {"image": (256, 256), "strides": (256, 256)},

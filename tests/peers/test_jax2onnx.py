@@ -35,7 +35,8 @@ CASES = {
         for name in [
             *("deform_attention", "attention_1d", "attention_3d", "deform_aggregate"),
             *("aggregate_3d", "sample", "sample_1d", "sample_3d"),
-            *("sample_nearest", "sample_cubic"),
+            *("sample_nearest", "sample_cubic", "softmax_aggregate"),
+            *("fused_deform_attention", "fused_points", "fused_anchors", "fused_3d"),
         ]
     },
     "deform_conv": (cases.conv, "DeformConv"),

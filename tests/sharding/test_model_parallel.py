@@ -32,8 +32,10 @@ _conv = functools.partial(cases.conv, features=8, **WINDOWS)
 LAYOUTS = {
     "deform_attention": (_attention, "bqhd b_hd bqh bqh bq", "qhd"),
     "traced_table": (functools.partial(_attention, traced=True), "bqh b_h bqh bqh bq", "qh"),
+    "fused": (functools.partial(_attention, references="boxes"), "bqhd b_hd bq bqh bqh bq", "qhd"),
     "geometric": (functools.partial(_attention, rule="geometric"), "bqh b_h bqh bqh bq", "qh"),
     "deform_aggregate": (_aggregate, "byxg b__g byxg byxg", "yxg"),
+    "softmax_aggregate": (functools.partial(_aggregate, softmax=True), "byxg b__g byxg byxg", "yg"),
     "one_group": (functools.partial(cases.aggregate, heads=1), "b__c b__c b b", "c"),
     "deform_conv": (_conv, "byxf b__g __gf byxg byxg", "yxgf"),
     "grouped_conv": (functools.partial(_conv, groups=4), "byxg b__g ___g byxg byxg", "yg"),

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdeform as jd
+from jaxdeform._core.checks import Checks
+from jaxdeform._core.settings import Settings
+from jaxdeform._ops import deform_aggregate, fused_deform_attention
 from tests.support import oracle
 
 
@@ -41,7 +44,8 @@ class Case:
         case = self
         for i in self.floats:
             is_data = i == self.data or self.op == "quadtree_score"
-            dtype = data if is_data else coordinates if i == self.coordinates else others
+            is_place = i == self.coordinates or (self.op, i) == ("fused_deform_attention", 1)
+            dtype = data if is_data else coordinates if is_place else others
             case = case.put(i, self.operands[i].astype(dtype or self.operands[i].dtype))
         return case
 
@@ -109,9 +113,14 @@ class Draw:
 
 def attention(
     batch=(2,), *, rule="bilinear", shapes=((5, 7), (3, 2)), queries=6, heads=2, channels=8,
-    points=3, masked=False, gap=0, traced=False, integers=False, seed=0,
+    points=3, masked=False, gap=0, traced=False, integers=False, seed=0, references=None,
+    anchors=None, scale=0.5,
 ):  # fmt: skip
-    """`gap` leaves unused keys around the levels, and stores those in reverse."""
+    """`gap` leaves unused keys around the levels, and stores those in reverse.
+
+    `references` make it the fused op: "points" or "boxes" for each level, or one "point" or "box"
+    for all. With a number of `anchors`, it is the op as the layer calls it.
+    """
     draw, table = Draw(seed, batch), np.array(shapes, np.int32)
     rank, areas = table.shape[1], table.prod(1)
     keys, starts = areas.sum() + gap * (len(shapes) + 1), np.cumsum(areas) - areas
@@ -125,25 +134,55 @@ def attention(
     locations = pixels if rule == "geometric" else (pixels + 0.5) / sides
     locations = locations.astype(np.int32 if integers else np.float32).reshape(*batch, *axes, rank)
     operands = (draw.normal(keys, heads, channels), locations, draw.normal(*axes))
+    mask = (draw.integers(0, 3, queries) > 0,) if masked else ()
+    name = "geometric_kernel_attention" if rule == "geometric" else "deform_attention"
+    op, expected = getattr(jd, name), oracle.attention
+    if references:
+        # Centres are eighths, and offsets odd sixteenths. Sizes are odd eighths. So no sample lies
+        # on a kink or a tie, whichever dtype holds them.
+        count = anchors or (len(shapes) if references in ("points", "boxes") else 1)
+        parts = [draw.integers(0, 9, queries, count, rank)]
+        if "box" in references:
+            parts.append(2 * draw.integers(0, 4, queries, count, rank) + 1)
+        offsets = draw.between_pixels(-2, 2, *axes, rank)
+        operands = (operands[0], np.concatenate(parts, -1, dtype="f4") / 8, offsets, operands[2])
+        name = "fused_deform_attention"
+        op = functools.partial(_anchored if anchors else getattr(jd, name), offset_scale=scale)
+        expected = functools.partial(oracle.fused_attention, scale=scale, anchors=bool(anchors))
 
-    def function(value, locations, weights, mask=None, **options):
+    def function(value, *arrays, **options):
         shapes_arg, starts_arg = shapes, tuple(starts) if gap else None
         if traced:
             shapes_arg, starts_arg = jax.lax.optimization_barrier((table, starts if gap else None))
+        *arrays, mask = arrays if len(arrays) == len(operands) else (*arrays, None)
         options |= {"level_start_index": starts_arg, "query_mask": mask}
-        if rule == "geometric":
-            return jd.geometric_kernel_attention(value, shapes_arg, locations, weights, **options)
-        options |= {"method": rule, "points_per_level": points if is_ragged else None}
-        return jd.deform_attention(value, shapes_arg, locations, weights, **options)
+        if rule != "geometric":
+            options |= {"method": rule, "points_per_level": points if is_ragged else None}
+        return op(value, shapes_arg, *arrays, **options)
 
     return Case(
-        "geometric_kernel_attention" if rule == "geometric" else "deform_attention",
+        name,
         function,
-        functools.partial(oracle.attention, shapes=shapes, starts=starts, points=counts, rule=rule),
-        (*operands, draw.integers(0, 3, queries) > 0) if masked else operands,
+        functools.partial(expected, shapes=shapes, starts=starts, points=counts, rule=rule),
+        (*operands, *mask),
         batch,
-        coordinates=1,
+        coordinates=len(operands) - 2,
     )
+
+
+def _settings(options):
+    """Takes the keywords that all ops take out of `options`, for a private entry point."""
+    common = options.pop("implementation", None), options.pop("deterministic_grad", False)
+    return Settings.resolve(Checks("test"), *common)
+
+
+def _anchored(value, shapes, references, *arrays, **options):
+    arguments = Checks("test"), _settings(options), value, shapes, references, *arrays
+    return fused_deform_attention.attend(*arguments, anchors=references.shape[-2], **options)
+
+
+def _with_softmax(*arrays, **options):
+    return deform_aggregate.aggregate(_settings(options), *arrays, softmax=True, **options)
 
 
 def _grid(draw, image, window, groups, strides, padding, dilation):
@@ -168,14 +207,18 @@ def _grid(draw, image, window, groups, strides, padding, dilation):
 
 def aggregate(
     batch=(2,), *, image=(5, 6), window=(3, 2), heads=2, channels=8, strides=None, padding="SAME",
-    dilation=None, scale=1.0, seed=0,
+    dilation=None, scale=1.0, softmax=False, seed=0,
 ):  # fmt: skip
     draw = Draw(seed, batch)
     offsets, theirs, ours = _grid(draw, image, window, heads, strides, padding, dilation)
     return Case(
         "deform_aggregate",
-        functools.partial(jd.deform_aggregate, offset_scale=scale, **ours),
-        functools.partial(oracle.deform_aggregate, scale=scale, **theirs),
+        functools.partial(
+            _with_softmax if softmax else jd.deform_aggregate, offset_scale=scale, **ours
+        ),
+        functools.partial(
+            oracle.softmax_aggregate if softmax else oracle.deform_aggregate, scale=scale, **theirs
+        ),
         (
             draw.normal(*image, heads * channels),
             offsets,
@@ -276,9 +319,11 @@ def gather(
 
 discrete = functools.partial(attention, rule="discrete")
 geometric = functools.partial(attention, rule="geometric")
+fused = functools.partial(attention, references="boxes")
 
 OPS = {
     "deform_attention": functools.partial(attention, masked=True),
+    "fused_deform_attention": functools.partial(fused, masked=True),
     "deform_aggregate": aggregate,
     "deform_conv": conv,
     "geometric_kernel_attention": functools.partial(geometric, integers=True),
@@ -294,6 +339,12 @@ SAMPLERS = {
     "discrete": discrete,
     "rounded": geometric,
     "own_indices": functools.partial(gather, shared=False),
+    "fused_points": functools.partial(fused, references="points"),
+    "fused_anchors": functools.partial(fused, references="points", anchors=2, points=(3, 4)),
+    "fused_discrete": functools.partial(fused, references="box", rule="discrete"),
+    "fused_1d": functools.partial(fused, references="point", shapes=((9,), (4,)), traced=True),
+    "fused_3d": functools.partial(fused, shapes=((3, 4, 5), (2, 1, 3)), points=(1, 2), scale=1.5),
+    "softmax_aggregate": functools.partial(aggregate, softmax=True),
     # Each number of corners, under each layout. A volume's three sides differ.
     "attention_1d": functools.partial(attention, shapes=((9,), (4,)), masked=True),
     "attention_3d": functools.partial(attention, shapes=((3, 4, 5), (2, 1, 3))),
@@ -309,4 +360,4 @@ SAMPLERS = {
 
 def has_window(name):
     """Whether the sampler's queries are the pixels of its `image`."""
-    return "conv" in name or name in ("deform_aggregate", "aggregate_3d")
+    return "conv" in name or name in ("deform_aggregate", "aggregate_3d", "softmax_aggregate")

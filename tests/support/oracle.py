@@ -122,6 +122,51 @@ def attention(value, locations, weights, mask=None, *, shapes, starts, points, r
     return result * live[:, None, None], pull_back
 
 
+def softmax(logits):
+    """Over the last axis."""
+    weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(-1, keepdims=True)
+    return weights, lambda g: weights * (g - (weights * g).sum(-1, keepdims=True))
+
+
+def fused_attention(
+    value, references, offsets, logits, mask=None, *, shapes, points, scale, anchors, **options
+):
+    """`attention`, on locations and weights that are worked out a sample at a time."""
+    live, rank = np.ones(len(offsets), bool) if mask is None else mask, offsets.shape[-1]
+    axes = (*offsets.shape[:2], sum(points))
+    moves = np.where(live[:, None, None, None], offsets.reshape(*axes, rank), 0)
+    weights, to_logits = softmax(np.where(live[:, None, None], logits.reshape(axes), 0))
+    references = np.where(live[:, None, None], references, 0)
+    is_box, locations, samples = references.shape[-1] > rank, np.zeros(moves.shape), []
+    for level, count in enumerate(points):
+        for point in range(count):
+            n, which = len(samples), (point if anchors else level) % references.shape[1]
+            centre, size = references[:, None, which, :rank], references[:, None, which, rank:]
+            step = size * scale / count if is_box else 1 / np.array(shapes[level][::-1])
+            locations[:, :, n] = centre + moves[:, :, n] * step
+            samples.append((which, step, scale / count))
+    result, pull = attention(
+        value, locations, weights, mask, shapes=shapes, points=points, **options
+    )
+
+    def pull_back(g):
+        d_value, d_locations, d_weights, _ = pull(g)
+        d_references, d_offsets = np.zeros(references.shape), np.zeros(moves.shape)
+        for n, (which, step, factor) in enumerate(samples):
+            d = d_locations[:, :, n]
+            d_offsets[:, :, n] = np.where(d == 0, 0, d * step)
+            d_references[:, which, :rank] += d.sum(1)
+            if is_box:
+                d_references[:, which, rank:] += (
+                    np.where(d == 0, 0, d * moves[:, :, n]).sum(1) * factor
+                )
+        d_logits = to_logits(d_weights).reshape(logits.shape)
+        return d_value, d_references, d_offsets.reshape(offsets.shape), d_logits, None
+
+    return result, pull_back
+
+
 def _columns(x, offsets, weights, strides, before, dilation, scale):
     """The weighted samples, as `[output pixels, taps, C]`."""
     rank = offsets.shape[-1]
@@ -151,6 +196,18 @@ def deform_aggregate(x, offsets, weights, *, strides, before, dilation, scale):
     return columns.sum(1).reshape(*offsets.shape[: x.ndim - 1], x.shape[-1]), lambda g: pull(
         np.broadcast_to(g.reshape(len(columns), 1, x.shape[-1]), columns.shape)
     )
+
+
+def softmax_aggregate(x, offsets, logits, **options):
+    taps = int(np.prod(logits.shape[x.ndim :]))
+    weights, to_logits = softmax(logits.reshape(*logits.shape[: x.ndim], taps))
+    result, pull = deform_aggregate(x, offsets, weights.reshape(logits.shape), **options)
+
+    def pull_back(g):
+        d_x, d_offsets, d_weights = pull(g)
+        return d_x, d_offsets, to_logits(d_weights.reshape(weights.shape)).reshape(logits.shape)
+
+    return result, pull_back
 
 
 def deform_conv(x, kernel, offsets, modulation=None, *, strides, before, dilation, groups):
@@ -206,10 +263,6 @@ def quadtree_aggregate(score, value, index):
 
 def quadtree_attention(queries, keys, values, top_k, variant, level_weights):
     """A pixel at a time, following its ancestors down the tree. No gradient."""
-
-    def softmax(z):
-        return np.exp(z - z.max()) / np.exp(z - z.max()).sum()
-
     depth = len(queries) - 1
     result = np.zeros((*queries[-1].shape[:-1], values[-1].shape[-1]))
     for y, x, head in np.ndindex(result.shape[:-1]):
@@ -219,10 +272,13 @@ def quadtree_attention(queries, keys, values, top_k, variant, level_weights):
             z = np.array([query @ keys[level][(*t, head)] for t in candidates]) / len(query) ** 0.5
             if variant == "A" and level:
                 p = np.concatenate(
-                    [parent * softmax(z[4 * i : 4 * i + 4]) for i, parent in enumerate(parents_p)]
+                    [
+                        parent * softmax(z[4 * i : 4 * i + 4])[0]
+                        for i, parent in enumerate(parents_p)
+                    ]
                 )
             else:
-                p = softmax(z)
+                p = softmax(z)[0]
             selected = list(np.argsort(-p, kind="stable")[: top_k[level]]) if level < depth else []
             for slot, t in enumerate(candidates):
                 if variant == "B" or slot not in selected:

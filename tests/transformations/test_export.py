@@ -74,6 +74,11 @@ SIZES = {
     "deform_attention": (
         OPS["deform_attention"], MORE_QUERIES, [QUERIES, "b, ...", QUERIES, QUERIES, QUERIES]
     ),
+    "fused": (OPS["fused_deform_attention"], MORE_QUERIES, [QUERIES, "b, ...", *[QUERIES] * 4]),
+    "fused_with_any_keys": (
+        functools.partial(cases.fused, references="points"), MORE_QUERIES,
+        [QUERIES, "b, s, ...", *[QUERIES] * 3],
+    ),
     "geometric": (cases.geometric, MORE_QUERIES, [QUERIES, "b, s, ...", QUERIES, QUERIES]),
     "deform_aggregate": (cases.aggregate, LARGER, [IMAGE] * 4),
     "strided_aggregate": (
