@@ -10,6 +10,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 from jaxdeform import compat, pyramid
 from jaxdeform._core.backends import export_checks
 from jaxdeform._core.settings import use_implementation
+from jaxdeform._core.tuning import Tuning
 from jaxdeform._onnx import hook as _onnx_hook
 from jaxdeform._ops.deform_aggregate import deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention
@@ -20,6 +21,7 @@ from jaxdeform._ops.prelu import prelu
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
 from jaxdeform._ops.quadtree_attention import quadtree_attention
 from jaxdeform._ops.sample import sample
+from jaxdeform._plans.autotune import autotune
 from jaxdeform._plans.explain import explain
 
 _onnx_hook.install()
@@ -27,6 +29,8 @@ _onnx_hook.install()
 __version__ = "0.1.0"
 
 __all__ = [
+    "Tuning",
+    "autotune",
     "compat",
     "deform_aggregate",
     "deform_attention",

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jaxdeform._core.caller import Call, Caller, splittable_axes
 from jaxdeform._core.op import Op
 from jaxdeform._core.passes import Pass
 from jaxdeform._core.settings import Settings, xla_is_deterministic
+from jaxdeform._core.tuning import warn_of_skipped
 
 # A choice is either a hint for the native planner, which may be empty, or this.
 XLA = "xla"
@@ -52,6 +54,17 @@ def _cpu_threads() -> int:
     return max(threads, jax.local_device_count("cpu"))
 
 
+def _as_json(option: Any) -> Any:
+    """Leaves out fields that are `None` or `False`, so that adding an option breaks no tuning."""
+    if dataclasses.is_dataclass(option) or hasattr(option, "_asdict"):
+        option = option._asdict() if isinstance(option, tuple) else vars(option)
+    if isinstance(option, dict):
+        return {key: _as_json(x) for key, x in option.items() if x is not None and x is not False}
+    if isinstance(option, tuple):
+        return [_as_json(x) for x in option]
+    return option if isinstance(option, int | float) else str(option)
+
+
 @dataclasses.dataclass(frozen=True)
 class Lowering:
     """One pass of an op, on one platform.
@@ -86,8 +99,9 @@ class Lowering:
             return None
 
     def choose(self) -> str:
+        """The hint for the native calls, or `XLA`."""
         if self.backend.module is not None:
-            return ""
+            return self._tuned_choice()
         name, why = self.op.name, self.backend.why_missing
         if self.settings.implementation == "native":
             raise RuntimeError(f'{name}: implementation="native" is missing: {why}.')
@@ -96,6 +110,52 @@ class Lowering:
         if self.platform:
             _warn_of_fallback(why)
         return XLA
+
+    def signature(self) -> dict[str, Any]:
+        """What identifies this pass in a `Tuning`. Saved tunings hold it, so it must not change."""
+        op, pass_, count = self.op, self.pass_, len(self.op.operands)
+        derivatives = self.types[count:]
+        if pass_.direction == "backward":
+            derivatives = tuple(passes.result_types(*self.types, op=op, pass_=pass_))
+
+        def by_role(positions: Iterable[int], types: Iterable[Any]) -> dict[str, str]:
+            pairs = zip(positions, types, strict=False)
+            return {op.operands[i].role: f"{x.dtype.name}{list(x.shape)}" for i, x in pairs}
+
+        return {
+            "op": op.name,
+            "direction": pass_.direction,
+            "operands": by_role(range(count), self.types),
+            "derivatives": by_role(pass_.positions, derivatives),
+            "options": _as_json({**vars(op), "operands": None}),
+            "deterministic_grad": self.is_deterministic,
+            "implementation": self.settings.implementation,
+        }
+
+    def why_unfit(self, choice: str) -> str:
+        """Why the pass cannot follow this choice, or `""` if it can."""
+        if choice == XLA:
+            is_free = not self.is_deterministic and self.settings.implementation is None
+            return "" if is_free else "deterministic_grad or implementation rules it out"
+        known = set()
+        for _, plan in self.plans(choice):
+            known.update(" ".join(plan["candidates"]).split(), map("=".join, plan["settings"]))
+        unknown = " ".join(part for part in choice.split() if part not in known)
+        return unknown and f"{unknown!r} is unknown to this release, or does not fit here"
+
+    def _tuned_choice(self) -> str:
+        if not self.settings.tuning or self.device is None:
+            return ""
+        plans = self.settings.tuning._plans_by_device(self.signature())
+        kind = self.device.device_kind
+        what = f"the tuned plan of {self.op.name}'s {self.pass_.direction} pass"
+        if plans and kind not in plans:
+            warn_of_skipped(what, f"it is for {' or '.join(sorted(plans))}, and this is {kind}")
+        elif (choice := plans.get(kind)) and (why := self.why_unfit(choice)):
+            warn_of_skipped(f"{what}, {choice!r}", why)
+        else:
+            return choice or ""
+        return ""
 
     def run(self, choice: str, *arrays: Any, log: list[Call] | None = None) -> list[jax.Array]:
         """Traces the pass, and appends its native calls to `log`."""
@@ -127,7 +187,7 @@ class Lowering:
         """The batch that one device gets, as far as the types of an Explicit mesh tell."""
         batch, buffers = list(call.caller.batch), [*call.operands.values(), *call.results.values()]
         parts = sharding.parts_by_axis(self.types[self.op.batch_operand], 1)
-        for axis, size in enumerate(splittable_axes(buffers, len(self.op.batch(self.types)))):
-            if axis < len(batch):
-                batch[axis] = -(-size // parts[axis])
+        rank = min(len(batch), self.op.batch_rank(self.types[0]))
+        for axis, size in enumerate(splittable_axes(buffers, rank)):
+            batch[axis] = -(-size // parts[axis])
         return batch

@@ -90,6 +90,9 @@ def _lower(
     devices = _devices(ctx.module_context.axis_context)
     lowering = Lowering(platform, devices, tuple(ctx.avals_in), op, pass_, settings)
     run = functools.partial(lowering.run, lowering.choose())
+    if settings.recorder and lowering.backend.module and lowering.device:
+        record = functools.partial(settings.recorder, lowering)
+        mlir.lower_fun(record)(ctx.replace(avals_out=[]), *arrays)
     bare_in, bare_out = (
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
 
 from jaxdeform._core.checks import Checks
+from jaxdeform._core.tuning import Tuning, current_tuning
 
 Implementation = Literal["native", "xla"] | None
 
@@ -18,6 +20,9 @@ _default = jax.make_user_context(default_value=None)
 
 # For tests and benchmarks: within `use_hint("tile=4")`, every native call gets that hint.
 use_hint = jax.make_user_context(default_value="")
+
+# `autotune` sets this to a function, which each pass calls with its arrays while it is lowered.
+use_recorder = jax.make_user_context(default_value=None)
 
 _SCATTER_VARIABLE = "JAXDEFORM_GPU_SCATTER"
 _SCATTERS = ("atomic", "merged", "banded", "sorted")
@@ -42,6 +47,8 @@ class Settings:
     deterministic_grad: bool
     hint: str = ""
     gpu_scatter: str = ""
+    tuning: Tuning | None = None
+    recorder: Callable[..., list[Any]] | None = None
 
     @classmethod
     def resolve(
@@ -54,6 +61,8 @@ class Settings:
             bool(deterministic_grad),
             use_hint.value,
             os.environ.get(_SCATTER_VARIABLE, ""),
+            current_tuning.value,
+            use_recorder.value,
         )
 
     def scatter_hint(self) -> str:

@@ -165,6 +165,17 @@ def leave_to_compiler(
         return f(*operands)
 
 
+def visit_shards(f: Callable[..., None], arrays: Sequence[Any]) -> None:
+    """Calls `f`, for its effects, on each device's shards. Auto mesh axes are gathered first."""
+    types = [jax.typeof(x) for x in arrays]
+    mesh = next((x.sharding.mesh for x in types if not x.sharding.mesh.empty), None)
+    if mesh is None or mesh.are_all_axes_manual:
+        return f(*arrays)
+    specs, axes = tuple(x.sharding.spec for x in types), {*mesh.explicit_axes, *mesh.auto_axes}
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(f, in_specs=specs, out_specs=None, axis_names=axes)(*arrays)
+
+
 def _parts(mesh: Any, mesh_axes: MeshAxes) -> int:
     return math.prod(mesh.shape[name] for name in mesh_axes)
 

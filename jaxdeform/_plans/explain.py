@@ -15,7 +15,7 @@ from jaxdeform._core.backends import BACKENDS, platform_of
 from jaxdeform._core.checks import Checks
 from jaxdeform._core.lowering import XLA, Lowering
 from jaxdeform._core.primitive import op_p
-from jaxdeform._plans.table import markdown_table
+from jaxdeform._core.table import markdown_table
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,147 @@
+"""`autotune`: races the candidate plans of each native pass on that pass's real operands."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdeform._core import settings, sharding
+from jaxdeform._core.checks import Checks
+from jaxdeform._core.lowering import XLA, Lowering
+from jaxdeform._core.tuning import Entry, Tuning
+from jaxdeform._plans import timing
+
+
+def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
+    """Finds the fastest plan, on this device, for each native pass of `function(*args, **kwargs)`.
+
+    The function runs once, and each distinct pass's operands are copied to the host. Then each
+    pass's candidates are timed on those operands, the XLA form among them. A candidate replaces the
+    default only if it is clearly faster and its results agree up to rounding. The XLA form is no
+    candidate under `deterministic_grad=True` or `implementation="native"`.
+
+    Args:
+      function: any function, jitted or not, but not one that was compiled ahead of time.
+      *args: its arguments, with realistic values: where the samples fall decides what is fastest.
+      **kwargs: its keyword arguments.
+
+    Returns:
+      A `Tuning`. Whatever is compiled inside `with tuning:` follows its plans.
+    """
+    check = Checks("autotune")
+    if not callable(function):
+        check.fail("function", "be callable", type(function).__name__, TypeError)
+    for x in jax.tree.leaves((args, kwargs)):
+        if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer):
+            check.fail("each argument", "hold real values", type(x).__name__, TypeError)
+    recorder = _Recorder()
+    with settings.use_recorder(recorder):
+        results = function(*args, **kwargs)
+    # The function may have stored its results instead of returning them, as an NNX step does.
+    jax.block_until_ready([results, jax.live_arrays()])
+    del results
+    return Tuning(_tune(*recorded) for recorded in recorder.close())
+
+
+class _Recorder:
+    """Adds a callback to each pass that is lowered, and keeps the first operands that it gets."""
+
+    def __init__(self) -> None:
+        self._passes: dict[str, tuple[Lowering, list[np.ndarray]]] | None = {}
+
+    def __call__(self, lowering: Lowering, *arrays: jax.Array) -> list[Any]:
+        key = json.dumps([lowering.platform, lowering.signature()])
+
+        def keep(*values: Any) -> None:
+            if self._passes is not None and key not in self._passes:
+                # These must be copies, since XLA reuses the buffers. Outside the user's
+                # `enable_x64` context, a callback gets float64 as float32.
+                copies = [np.array(x, t.dtype) for x, t in zip(values, lowering.types, strict=True)]
+                self._passes[key] = lowering, copies
+
+        sharding.visit_shards(functools.partial(jax.debug.callback, keep), arrays)
+        return []
+
+    def close(self) -> list[tuple[Lowering, list[np.ndarray]]]:
+        """Hands over the operands, so that `jit`'s caches, which hold the recorder, do not."""
+        passes, self._passes = self._passes or {}, None
+        return list(passes.values())
+
+
+def _tune(lowering: Lowering, arrays: list[np.ndarray]) -> Entry:
+    """Coordinate descent: each candidate changes one choice of the best plan so far."""
+    race = _Race(lowering, arrays)
+    best, best_run, speedup = "", race.default, 1.0
+    tried = [race.describe("")]
+    for candidate in [*race.hints(), XLA]:
+        choice = candidate if candidate == XLA else _override(best, candidate)
+        if lowering.why_unfit(choice) or (description := race.describe(choice)) in tried:
+            continue
+        tried.append(description)
+        if (run := race.checked(choice)) and (gain := timing.speedup(run, best_run)) > 1:
+            best, best_run, speedup = choice, run, speedup * gain
+    device = lowering.device.device_kind
+    return {"device": device, **lowering.signature(), "plan": best, "speedup": round(speedup, 2)}
+
+
+def _override(hint: str, changes: str) -> str:
+    by_key = {part.partition("=")[0]: part for part in f"{hint} {changes}".split()}
+    return " ".join(by_key.values())
+
+
+class _Race:
+    """Runs one pass alone on one device, on one shard of its operands."""
+
+    def __init__(self, lowering: Lowering, arrays: list[np.ndarray]) -> None:
+        types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in arrays)
+        self._lowering = dataclasses.replace(lowering, devices=1, types=types)
+        with self._context():
+            self._arrays = jax.device_put(arrays, lowering.device)
+        self.default = self._compile("")
+        self._expected = jax.device_get(self.default())
+
+    def hints(self) -> list[str]:
+        return [hint for _, plan in self._lowering.plans("") for hint in plan["candidates"]]
+
+    def describe(self, choice: str) -> object:
+        """What would really run. Different hints often lead to the same plan."""
+        if choice == XLA:
+            return XLA
+        return [(plan["kernel"], plan["settings"]) for _, plan in self._lowering.plans(choice)]
+
+    def checked(self, choice: str) -> timing.Run | None:
+        """The compiled and warmed-up candidate, or `None` if it fails or its results differ."""
+        try:
+            run = self._compile(choice)
+            error = timing.error_over_tolerance(run(), self._expected, self._arrays[0].dtype)
+        except jax.errors.JaxRuntimeError as failure:
+            if "RESOURCE_EXHAUSTED" in str(failure):
+                return None
+            raise
+        # The XLA form may rightly differ, as when rounding picks the side of a pixel's centre.
+        if error > 1 and choice != XLA:
+            name, direction = self._lowering.op.name, self._lowering.pass_.direction
+            warnings.warn(
+                f"autotune: the plan {choice!r} changes the results of {name}'s {direction} pass "
+                "by more than rounding usually does, so it is not used.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return run if error <= 1 else None
+
+    def _compile(self, choice: str) -> timing.Run:
+        with self._context():
+            lowered = jax.jit(functools.partial(self._lowering.run, choice)).lower(*self._arrays)
+            return functools.partial(lowered.compile(), *self._arrays)
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        has_float64 = any(x.dtype == np.float64 for x in self._lowering.types)
+        with jax.set_mesh(None), jax.enable_x64(has_float64):
+            yield
