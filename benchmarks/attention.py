@@ -10,10 +10,19 @@ import numpy as np
 
 import jaxdeform as jd
 from benchmarks import jax_peers, measure
-from benchmarks.workload import Contender, Workload, from_torch, installed, normal, off_the_kinks
+from benchmarks.workload import (
+    Contender,
+    Workload,
+    from_jax,
+    from_torch,
+    installed,
+    normal,
+    off_the_kinks,
+)
 
 Levels = Sequence[tuple[int, ...]]
 LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
+RT_DETR_LEVELS = ((80, 80), (40, 40), (20, 20))  # On a 640 x 640 image.
 VOLUMES = ((16, 32, 40), (8, 16, 20), (4, 8, 10))
 
 
@@ -137,4 +146,26 @@ def attention(
         _peers(levels)
         if rank == 2
         else {"torch grid_sample": functools.partial(_grid_sample, levels)},
+    )
+
+
+def fused(dtype: Any, local: bool, *, batch: int = 2, queries: int | None = None) -> Workload:
+    """The samples of `attention`, as offsets from each query's reference point on every level."""
+    value, locations, weights = attention(dtype, local, batch=batch, queries=queries).operands
+    sides = np.array(LEVELS, np.float32)[:, None, ::-1]
+    # Pixel centres, and offsets that no dtype rounds onto a kink.
+    references = (np.round(locations.mean((2, 4)) * sides[:, 0]) + 0.5) / sides[:, 0]
+    offsets = np.floor(8 * (locations - references[:, :, None, :, None]) * sides) / 8 + 1 / 16
+
+    def unfused(value: Any, references: Any, offsets: Any, logits: Any) -> jax.Array:
+        by_head = logits.reshape(*logits.shape[:-2], -1).astype(np.float32)
+        weights = jax.nn.softmax(by_head).reshape(logits.shape)
+        locations = jd.pyramid.sampling_locations(references, offsets, LEVELS)
+        return jd.deform_attention(value, LEVELS, locations, weights, implementation="native")
+
+    return Workload(
+        lambda value, *rest, **options: jd.fused_deform_attention(value, LEVELS, *rest, **options),
+        (value, references, offsets.astype(dtype), normal(*weights.shape).astype(dtype)),
+        4 * weights.size * value.shape[-1],
+        {"unfused": functools.partial(from_jax, unfused)},
     )

@@ -17,6 +17,12 @@ from benchmarks.workload import Contender, Workload, from_jax
 WORKLOADS: dict[str, Callable[[Any, bool], Workload]] = {
     "attention-encoder": attention.attention,
     "attention-decoder": functools.partial(attention.attention, batch=4, queries=300),
+    "attention-rt-detr": functools.partial(
+        attention.attention, batch=16, queries=500, levels=attention.RT_DETR_LEVELS
+    ),
+    "attention-dino": functools.partial(attention.attention, batch=2, queries=900),
+    "fused-encoder": attention.fused,
+    "fused-decoder": functools.partial(attention.fused, batch=4, queries=300),
     "conv-resnet": functools.partial(conv.conv, shape=(2, 50, 84, 256), groups=1),
     "conv-align": functools.partial(conv.conv, shape=(4, 64, 64, 64), groups=8),
     "aggregate-internimage": conv.aggregate,
