@@ -56,6 +56,7 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, help="the sweep's first seed; by default random")
     parser.add_argument("--shapes", type=int, default=300, help="the sweep's number of calls")
+    parser.add_argument("--tuned", action="store_true", help="autotune each call of the sweep")
     arguments = parser.parse_args()
     if unknown := [n for n in arguments.names if not any(x.startswith(n) for x in everything)]:
         parser.error(f"no benchmark starts with {unknown[0]!r}")
@@ -65,7 +66,7 @@ def main() -> None:
     reports = [STUDIES[name]() for name in names if name in STUDIES]
     if "sweep" in names:
         first = random.randrange(10**6) if arguments.seed is None else arguments.seed
-        reports.append(sweep.report(range(first, first + arguments.shapes)))
+        reports.append(sweep.report(range(first, first + arguments.shapes), arguments.tuned))
     if workloads := [name for name in names if name in ops.WORKLOADS]:
         dtypes = [arguments.dtype] if arguments.dtype else ["float32", "bfloat16"]
         locations = [arguments.locations] if arguments.locations else ["local", "uniform"]

@@ -1,5 +1,6 @@
 """The native kernels against `"xla"` on random shapes, to find where a user would lose by them."""
 
+import contextlib
 import dataclasses
 import statistics
 import sys
@@ -7,7 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+import jaxdeform as jd
 from benchmarks import measure, ops, shapes
+from benchmarks.workload import Workload
 
 # A shorter call is mostly JAX's dispatch.
 SHORTEST_MS = 0.2
@@ -27,17 +30,23 @@ class Result:
         return max(self.ratios.values(), default=0)
 
     def row(self) -> str:
-        ratios = (
-            f"{self.ratios[own]:.2f}" if own in self.ratios else "" for own in ("forward", "both")
-        )
+        ratios = (f"{self.ratios[x]:.2f}" if x in self.ratios else "" for x in ("forward", "both"))
         return f"| {self.seed} | {self.label} | {' | '.join(ratios)} | {self.scratch:.2f} |"
 
 
-def run(seed: int) -> Result:
+def _tuning(workload: Workload) -> jd.Tuning:
+    return jd.autotune(lambda: jax.vjp(workload.op, *workload.operands)[1](workload.cotangent))
+
+
+def run(seed: int, tuned: bool = False) -> Result:
+    """With `tuned`, the plans are those of `jd.autotune`, which may pick the XLA form."""
     call = shapes.call(seed)
-    with jax.enable_x64("float64" in call.label):
+    with jax.enable_x64("float64" in call.label), contextlib.ExitStack() as contexts:
         workload = call.build()
-        native, plain = ops.ours(workload), ops.ours(workload, implementation="xla")
+        if tuned:
+            contexts.enter_context(_tuning(workload))
+        native = ops.ours(workload, implementation=None if tuned else "native")
+        plain = ops.ours(workload, implementation="xla")
         assert native.both is not None and plain.both is not None
         tolerance = 3e-2 if workload.cotangent.itemsize == 2 else 1e-3
         ops.check(plain, ops.fingerprint(native, native.both()), tolerance)
@@ -57,19 +66,19 @@ def run(seed: int) -> Result:
     return Result(seed, call.label, ratios, scratch)
 
 
-def report(seeds: Sequence[int]) -> Iterator[str]:
+def report(seeds: Sequence[int], tuned: bool = False) -> Iterator[str]:
     results = []
     for seed in seeds:
-        results.append(run(seed))
+        results.append(run(seed, tuned))
         print(results[-1].row(), file=sys.stderr, flush=True)
-    ratios = [ratio for own in results for ratio in own.ratios.values()]
+    ratios = [ratio for result in results for ratio in result.ratios.values()]
     yield (
-        f"{len(results)} shapes from seed {seeds[0]}. Of {len(ratios)} times over those of "
-        f'`"xla"`, the median is {statistics.median(ratios):.2f}, and '
+        f"{len(results)} {'tuned ' * tuned}shapes from seed {seeds[0]}. Of {len(ratios)} times "
+        f'over those of `"xla"`, the median is {statistics.median(ratios):.2f}, and '
         f"{sum(ratio > 1.2 for ratio in ratios)} are above 1.2. Scratch is at most "
-        f"{max(own.scratch for own in results):.2f} times the operands and results."
+        f"{max(result.scratch for result in results):.2f} times the operands and results."
     )
     yield ""
     yield "| seed | call | forward | both passes | scratch |"
     yield "|--:|---|--:|--:|--:|"
-    yield from (own.row() for own in sorted(results, key=lambda own: -own.worst)[:8])
+    yield from map(Result.row, sorted(results, key=lambda result: -result.worst)[:8])

@@ -1,80 +1,95 @@
-"""`python -m jaxdeform`: what is installed, and whether the kernels agree with plain JAX."""
+"""Prints what is installed, and whether the kernels agree with plain JAX on each device."""
 
-import functools
+import argparse
 import importlib.metadata
+import os
 import platform
+import re
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, platform_of
+from jaxdeform._report import sections
+
+# The quick check takes one op from each family of kernels.
+_FAMILIES = ("deform_attention", "deform_conv", "sample", "prelu")
+_NO_KERNELS = "no kernels for this platform; the ops run as plain JAX"
 
 
-def _examples() -> Iterator[tuple[Callable[..., jax.Array], list[np.ndarray]]]:
-    """A small call of each family of kernels."""
-    rng = np.random.default_rng(0)
-
-    def draw(*shapes: tuple[int, ...]) -> list[np.ndarray]:
-        return [rng.random(shape, np.float32) for shape in shapes]
-
-    def attention(value: Any, *rest: Any, **options: Any) -> jax.Array:
-        return jd.deform_attention(value, [(5, 7), (3, 2)], *rest, **options)
-
-    conv = functools.partial(jd.deform_conv, precision="highest")
-    yield attention, draw((2, 41, 2, 32), (2, 9, 2, 2, 3, 2), (2, 9, 2, 2, 3))
-    yield conv, draw((2, 5, 6, 16), (3, 2, 16, 7), (2, 5, 6, 2, 3, 2, 2))
-    yield jd.sample, [4 * x for x in draw((2, 3, 4, 5, 3), (2, 9, 3))]
-    yield jd.prelu, [x - 0.5 for x in draw((2, 40, 24), (24,))]
-
-
-def _largest_error(device: Any) -> float:
-    """Of results and gradients, relative to their largest element. NaN if any is."""
-
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def both_passes(op: Callable[..., jax.Array], implementation: str, *arrays: Any) -> list[Any]:
-        result, pull_back = jax.vjp(functools.partial(op, implementation=implementation), *arrays)
-        return [result, *pull_back(jnp.cos(result))]
-
-    errors = []
-    for op, operands in _examples():
-        arrays = jax.device_put(operands, device)
-        native, plain = (jax.device_get(both_passes(op, own, *arrays)) for own in ("native", "xla"))
-        errors += [abs(a - b).max() / abs(b).max() for a, b in zip(native, plain, strict=True)]
-    return float(np.max(errors))
-
-
-def _check(device: Any) -> tuple[bool, str]:
-    if platform_of(device) not in BACKENDS:
-        return True, "no kernels for this platform; the ops run as plain JAX"
-    try:
-        error = _largest_error(device)
-    except RuntimeError as failure:
-        return False, f"FAILED: {failure}"
-    agrees = error < 1e-4
-    return agrees, f'{"ok" if agrees else "FAILED"}: native differs from "xla" by {error:.0e}'
-
-
-def main() -> int:
+def _installation() -> Iterator[str]:
     others = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "numpy")]
-    print(f"jaxdeform {jd.__version__}", *others, f"Python {platform.python_version()}", sep=", ")
+    yield ", ".join([f"jaxdeform {jd.__version__}", *others, f"Python {platform.python_version()}"])
     for name, backend in BACKENDS.items():
         if backend.module is None:
-            print(f"{name}: missing: {backend.why_missing}.")
+            yield f"{name}: missing: {backend.why_missing}."
         else:
             kind = "built for" if backend.is_gpu else "instruction set"
-            print(f"{name}: loaded, {kind} {backend.module.build_target()}")
-    status = 0
-    for device in dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]):
-        passed, message = _check(device)
+            yield f"{name}: loaded, {kind} {backend.module.build_target()}"
+
+
+def _machine() -> Iterator[str]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    processor = model[1] if model else platform.machine()
+    yield f"{platform.system()}, {processor}, {os.cpu_count()} cores"
+    for name in ("XLA_FLAGS", "JAXDEFORM_CPU_ISA", "JAXDEFORM_GPU_SCATTER"):
+        if value := os.environ.get(name):
+            yield f"`{name}={value}`"
+
+
+def _devices() -> list[Any]:
+    return list(dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")]))
+
+
+def _quick_check() -> bool:
+    print(*_installation(), sep="\n")
+    all_passed = True
+    for device in _devices():
+        has_kernels = platform_of(device) in BACKENDS
+        passed, message = sections.check(device, _FAMILIES) if has_kernels else (True, _NO_KERNELS)
         print(f"{device} ({device.device_kind}): {message}")
-        status |= not passed
-    return status
+        all_passed &= passed
+    return all_passed
+
+
+def _report(seconds: float) -> bool:
+    # The last workload starts early enough to end at about the limit.
+    deadline, all_passed = time.monotonic() + 0.9 * seconds, True
+    print("## jaxdeform report\n", *(f"- {x}" for x in (*_installation(), *_machine())), sep="\n")
+    for device in _devices():
+        print(f"\n### Results on {device} ({device.device_kind})\n")
+        if platform_of(device) not in BACKENDS:
+            print(f"There are {_NO_KERNELS}.")
+            continue
+        passed, table = sections.check_every_op(device)
+        print(f'Largest relative difference from "xla", of results and gradients.\n\n{table}')
+        all_passed &= passed
+    device = jax.local_devices()[0]
+    if (backend := BACKENDS.get(platform_of(device))) and backend.module:
+        passed, table = sections.race(deadline)
+        print(f"\n### Speed on {device} ({device.device_kind})\n")
+        print(f"Milliseconds for the forward and backward passes together.\n\n{table}")
+        all_passed &= passed
+    return all_passed
+
+
+def main(argv: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxdeform", description=__doc__)
+    parser.add_argument(
+        "--report",
+        action="store_true",
+        help="check every op, time standard workloads, and print Markdown to paste into an issue",
+    )
+    parser.add_argument("--seconds", type=float, default=120, help="the report's rough time limit")
+    arguments = parser.parse_args(argv)
+    return int(not (_report(arguments.seconds) if arguments.report else _quick_check()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -119,13 +119,13 @@ class _Race:
         """The compiled and warmed-up candidate, or `None` if it fails or its results differ."""
         try:
             run = self._compile(choice)
-            error = timing.error_over_tolerance(run(), self._expected, self._arrays[0].dtype)
+            agrees = timing.agree(run(), self._expected, self._arrays[0].dtype)
         except jax.errors.JaxRuntimeError as failure:
             if "RESOURCE_EXHAUSTED" in str(failure):
                 return None
             raise
         # The XLA form may rightly differ, as when rounding picks the side of a pixel's centre.
-        if error > 1 and choice != XLA:
+        if not agrees and choice != XLA:
             name, direction = self._lowering.op.name, self._lowering.pass_.direction
             warnings.warn(
                 f"autotune: the plan {choice!r} changes the results of {name}'s {direction} pass "
@@ -133,7 +133,7 @@ class _Race:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return run if error <= 1 else None
+        return run if agrees else None
 
     def _compile(self, choice: str) -> timing.Run:
         with self._context():

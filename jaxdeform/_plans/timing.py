@@ -1,9 +1,10 @@
 """Compares compiled functions: their results, and their speed on a machine that may be busy."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,27 +16,26 @@ Run = Callable[[], Any]
 _BURST_SECONDS = 0.004
 
 # How far correct results may differ by rounding, as a fraction of their largest element.
-_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 
 
-def error_over_tolerance(actual: Sequence[Any], expected: Sequence[Any], data_dtype: Any) -> float:
-    """The largest difference between results, in units of what rounding can explain.
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference over the largest element. Non-finite values must match exactly."""
+    a, b = (x.astype(np.float32) if x.itemsize < 4 else x for x in (actual, expected))
+    if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            return math.inf
+        a, b = a[finite], b[finite]
+    difference = float(np.abs(a - b).max(initial=0))
+    return difference and difference / float(max(np.abs(a).max(), np.abs(b).max()))
 
-    It is infinite if they differ in a value that is not finite.
-    """
-    worst = 0.0
-    for a, b in zip(*jax.device_get((actual, expected)), strict=True):
-        # A convolution may round to the data's dtype on the way to a wider gradient.
-        tolerance = max(_TOLERANCES[np.dtype(dtype).name] for dtype in (b.dtype, data_dtype))
-        a, b = (x.astype(np.float32) if x.itemsize < 4 else x for x in (a, b))
-        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
-            if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-                return math.inf
-            a, b = a[finite], b[finite]
-        if difference := float(np.abs(a - b).max(initial=0)):
-            largest = float(max(np.abs(a).max(), np.abs(b).max()))
-            worst = max(worst, difference / largest / tolerance)
-    return worst
+
+def agree(actual: Sequence[Any], expected: Sequence[np.ndarray], data_dtype: np.dtype) -> bool:
+    # A convolution may round to the data's dtype on the way to a wider gradient.
+    return all(
+        relative_error(a, b) <= max(TOLERANCES[b.dtype.name], TOLERANCES[data_dtype.name])
+        for a, b in zip(jax.device_get(actual), expected, strict=True)
+    )
 
 
 def _seconds(run: Run, calls: int) -> float:
@@ -46,13 +46,16 @@ def _seconds(run: Run, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def bursts(runs: Sequence[Run]) -> Callable[[], list[float]]:
-    """Returns a function that gives each of the warm `runs` one turn, and their seconds a call.
+def rounds(runs: Sequence[Run]) -> Iterator[list[float]]:
+    """Gives each of the warm `runs` a turn in every round, and yields their seconds for a call.
 
-    A machine's speed drifts, so only times from the same round should be compared.
+    A machine's speed drifts, so compare only times of the same round. The order alternates, since a
+    run also depends on the state in which the one before it left the caches and the allocator.
     """
     counts = [math.ceil(_BURST_SECONDS / _seconds(run, 1)) for run in runs]
-    return lambda: [_seconds(run, count) for run, count in zip(runs, counts, strict=True)]
+    turns = list(zip(runs, counts, strict=True))
+    for step in itertools.cycle([1, -1]):
+        yield [_seconds(*turn) for turn in turns[::step]][::step]
 
 
 def speedup(challenger: Run, holder: Run) -> float:
@@ -61,9 +64,8 @@ def speedup(challenger: Run, holder: Run) -> float:
     That means by 5% in the median of 15 rounds, and at all in 11 of them. One that is no faster
     wins so many rounds only 6% of the time. Clear cases end early.
     """
-    play_round, ratios = bursts([challenger, holder]), []
-    while len(ratios) < 15:
-        new, old = play_round()
+    ratios = []
+    for new, old in itertools.islice(rounds([challenger, holder]), 15):
         ratios.append(old / new)
         is_lost = sum(ratio <= 1 for ratio in ratios) > 4 or max(ratios) < 0.5
         if is_lost or (len(ratios) >= 3 and max(ratios) < 1):

@@ -1,0 +1,1 @@
+"""What `python -m jaxdeform` checks, times and prints."""

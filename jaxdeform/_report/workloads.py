@@ -1,0 +1,130 @@
+"""Calls of every op: small ones to check, and the benchmarks' standard ones to time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdeform as jd
+
+Levels = Sequence[tuple[int, int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`op` takes the operands and the keywords of all ops. `coordinates` stay in float32."""
+
+    op: Callable[..., jax.Array]
+    operands: Sequence[np.ndarray]
+    coordinates: tuple[int, ...] = ()
+
+    def astype(self, dtype: Any) -> list[np.ndarray]:
+        return [
+            x if i in self.coordinates else x.astype(dtype) for i, x in enumerate(self.operands)
+        ]
+
+    def both_passes(self, **options: Any) -> Callable[..., list[jax.Array]]:
+        """A function that gives the result, and then the gradients of its squared norm."""
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            result, pull_back = jax.vjp(functools.partial(self.op, **options), *arrays)
+            gradients = [x for x in pull_back(result) if x.dtype != jax.dtypes.float0]
+            return [result, *gradients]
+
+        return jax.jit(run)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    """Random numbers that bfloat16 holds exactly, so that one reference serves all dtypes."""
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return values.astype(jnp.bfloat16).astype(np.float32)
+
+
+def _near(centers: Any, *shape: int) -> np.ndarray:
+    """Positions a few pixels from `centers`, but not on a pixel, where the derivative jumps."""
+    pixels = centers + 2 * np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return (np.floor(pixels) + np.clip(pixels % 1, 0.01, 0.99)).astype(np.float32)
+
+
+def _grid(sides: Sequence[int]) -> np.ndarray:
+    return np.moveaxis(np.indices(sides), 0, -1)
+
+
+def attention(
+    batch: int, levels: Levels, heads: int, queries: int = 0, kind: str = "bilinear"
+) -> Workload:
+    """With no number of `queries` it is an encoder's, in which each key is a query."""
+    sides = np.array(levels)[:, None, ::-1]
+    centers = np.concatenate([((_grid(x) + 0.5) / x).reshape(-1, 2)[:, ::-1] for x in levels])
+    value = _normal(batch, len(centers), heads, 32)
+    if queries:
+        centers = np.random.default_rng(0).random((queries, 2))
+    shape = (batch, len(centers), heads, len(levels), 4)
+    center_pixels = centers[:, None, None, None] * sides - 0.5
+    pixels = _near(center_pixels, *shape, 2)
+    op: Callable[..., jax.Array] = jd.deform_attention
+    places = [((pixels + 0.5) / sides).astype(np.float32)]
+    if kind == "geometric":
+        op, places = jd.geometric_kernel_attention, [pixels.astype(np.int32)]
+    return Workload(
+        lambda value, *rest, **options: op(value, levels, *rest, **options),
+        [value, *places, _normal(*shape) / 4],
+        tuple(range(1, 1 + len(places))),
+    )
+
+
+def window(shape: tuple[int, ...], groups: int, *, conv: bool, **options: Any) -> Workload:
+    taps, channels = (*shape[:-1], groups, 3, 3), shape[-1]
+    kernel = [_normal(3, 3, channels, channels) / 32] if conv else []
+    op: Callable[..., jax.Array] = jd.deform_conv if conv else jd.deform_aggregate
+    operands = [_normal(*shape), *kernel, _near(0, *taps, 2), _normal(*taps)]
+    return Workload(functools.partial(op, **options), operands, (1 + conv,))
+
+
+def sample(shape: tuple[int, ...]) -> Workload:
+    coordinates = _near(_grid(shape[1:-1]), *shape[:-1], len(shape) - 2)
+    return Workload(jd.sample, [_normal(*shape), coordinates], (1,))
+
+
+def quadtree(keys: int, selected: int, *, score: bool) -> Workload:
+    parents, heads = keys // 4, 8
+    index = np.random.default_rng(0).integers(0, keys, (2, parents, selected, heads), np.int32)
+    first = _normal(2, parents, 4, *((heads, 32) if score else (selected, heads)))
+    op: Callable[..., jax.Array] = jd.quadtree_score if score else jd.quadtree_aggregate
+    return Workload(op, [first, _normal(2, keys, heads, 32), index], (2,))
+
+
+def prelu(shape: tuple[int, ...]) -> Workload:
+    return Workload(jd.prelu, [_normal(*shape), _normal(shape[-1])])
+
+
+_SMALL_LEVELS = (9, 14), (5, 7)
+SMALL: dict[str, Callable[[], Workload]] = {
+    "deform_attention": lambda: attention(2, _SMALL_LEVELS, 2),
+    "geometric_kernel_attention": lambda: attention(2, _SMALL_LEVELS, 2, 9, "geometric"),
+    "deform_conv": lambda: window((2, 5, 6, 16), 2, conv=True, precision="highest"),
+    "deform_aggregate": lambda: window((2, 5, 6, 16), 2, conv=False),
+    "sample": lambda: sample((2, 3, 4, 5, 3)),
+    "quadtree_score": lambda: quadtree(20, 3, score=True),
+    "quadtree_aggregate": lambda: quadtree(20, 3, score=False),
+    "prelu": lambda: prelu((2, 40, 24)),
+}
+
+# Deformable DETR's levels for an 800 x 1333 image.
+_LEVELS = (100, 167), (50, 84), (25, 42), (13, 21)
+# The most important come first, since a slow machine does not get through all of them.
+STANDARD: dict[str, Callable[[], Workload]] = {
+    "attention-encoder": lambda: attention(2, _LEVELS, 8),
+    "attention-decoder": lambda: attention(4, _LEVELS, 8, queries=300),
+    "conv-align": lambda: window((4, 64, 64, 64), 8, conv=True),
+    "aggregate-internimage": lambda: window((8, 56, 56, 64), 4, conv=False),
+    "sample-image": lambda: sample((2, 256, 256, 3)),
+    "sample-features": lambda: sample((2, 128, 128, 64)),
+    "conv-resnet": lambda: window((2, 50, 84, 256), 1, conv=True),
+    "quadtree-score": lambda: quadtree(60 * 80, 64, score=True),
+    "prelu-nhwc": lambda: prelu((32, 56, 56, 64)),
+}
