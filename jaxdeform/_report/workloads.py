@@ -70,6 +70,10 @@ def attention(
     places = [((pixels + 0.5) / sides).astype(np.float32)]
     if kind == "geometric":
         op, places = jd.geometric_kernel_attention, [pixels.astype(np.int32)]
+    if kind == "fused":
+        references = np.broadcast_to(centers[:, None], (batch, len(centers), 1, 2))
+        op = jd.fused_deform_attention
+        places = [x.astype(np.float32) for x in (references, pixels - center_pixels)]
     return Workload(
         lambda value, *rest, **options: op(value, levels, *rest, **options),
         [value, *places, _normal(*shape) / 4],
@@ -105,6 +109,7 @@ def prelu(shape: tuple[int, ...]) -> Workload:
 _SMALL_LEVELS = (9, 14), (5, 7)
 SMALL: dict[str, Callable[[], Workload]] = {
     "deform_attention": lambda: attention(2, _SMALL_LEVELS, 2),
+    "fused_deform_attention": lambda: attention(2, _SMALL_LEVELS, 2, 9, "fused"),
     "geometric_kernel_attention": lambda: attention(2, _SMALL_LEVELS, 2, 9, "geometric"),
     "deform_conv": lambda: window((2, 5, 6, 16), 2, conv=True, precision="highest"),
     "deform_aggregate": lambda: window((2, 5, 6, 16), 2, conv=False),
@@ -120,6 +125,7 @@ _LEVELS = (100, 167), (50, 84), (25, 42), (13, 21)
 STANDARD: dict[str, Callable[[], Workload]] = {
     "attention-encoder": lambda: attention(2, _LEVELS, 8),
     "attention-decoder": lambda: attention(4, _LEVELS, 8, queries=300),
+    "fused-encoder": lambda: attention(2, _LEVELS, 8, kind="fused"),
     "conv-align": lambda: window((4, 64, 64, 64), 8, conv=True),
     "aggregate-internimage": lambda: window((8, 56, 56, 64), 4, conv=False),
     "sample-image": lambda: sample((2, 256, 256, 3)),

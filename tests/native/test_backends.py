@@ -9,11 +9,8 @@ import warnings
 import jax
 import pytest
 
-import jaxdeform as jd
-from jaxdeform import __main__ as report
-from jaxdeform._core import backends, primitive, settings
-from jaxdeform._ops import prelu
-from tests.support import harness, processes
+from jaxdeform._core import backends, lowering, settings
+from tests.support import calls, processes
 from tests.support.cases import OPS
 from tests.support.harness import assert_matches_oracle, both_passes, native_calls
 
@@ -22,11 +19,11 @@ CASE = OPS["deform_attention"]()
 
 @pytest.fixture
 def install(monkeypatch):
-    """Stands a backend in for a platform's own."""
+    """Stands a backend in for the one that a platform has."""
 
     def set_backend(platform, backend):
         monkeypatch.setitem(backends.BACKENDS, platform, backend)
-        primitive._warn_of_fallback.cache_clear()
+        lowering._warn_of_fallback.cache_clear()
         jax.clear_caches()
 
     yield set_backend
@@ -64,7 +61,7 @@ def test_a_tpu_gets_plain_jax_without_a_warning():
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 @pytest.mark.parametrize("name", OPS)
 def test_each_gpu_lowers_to_its_targets(install, platform, name):
-    install(platform, backends.Backend(harness.backend().module, is_gpu=True))
+    install(platform, calls.GPU_STAND_IN)
     text = lower_for(platform, OPS[name]())
     assert f"jaxdeform_gpu_{name}_forward_v" in text
     assert f"jaxdeform_gpu_{name}_backward_v" in text
@@ -117,31 +114,6 @@ def test_a_binary_of_another_revision_is_refused(fields, monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxdeform._cuda", stale)
     with pytest.raises(ImportError, match=r"cuda backend is stale: _cuda\.so.*pip install"):
         backends._load("cuda")
-
-
-@pytest.mark.slow
-def test_the_report_names_each_backend_and_passes():
-    printed = processes.output(processes.python("-m", "jaxdeform"))
-    assert f"jaxdeform {jd.__version__}, jax {jax.__version__}" in printed
-    assert all(
-        f"\n{part}" in printed for part in ("cpu: loaded, instruction set", "cuda:", "rocm:")
-    )
-    assert "ok: native differs" in printed
-
-
-@pytest.mark.slow
-def test_the_report_fails_on_a_wrong_kernel(patch, capsys):
-    forward = prelu.Prelu.forward
-    patch(prelu.Prelu, "forward", lambda *arguments: 1.01 * forward(*arguments))
-    patch(jax, "local_devices", lambda backend=None: jax.devices()[:1])
-    assert report.main() == 1
-    assert "FAILED" in capsys.readouterr().out
-
-
-def test_the_report_fails_without_kernels():
-    code = "import sys; sys.modules['jaxdeform._cpu'] = None\n"
-    code += "import runpy; runpy.run_module('jaxdeform', run_name='__main__')"
-    assert "cpu: missing" in processes.output(processes.python("-c", code), status=1)
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
+from jaxdeform._core.settings import use_hint
+from jaxdeform._sampling import columns
 from tests.support import calls, harness
 from tests.support.cases import OPS, attention
 
 # Axes that no other buffer has, so that any size is right.
-FREE_AXES = {("data", 1), ("sorted carries", 2)}
-SCRATCH = {"first_parts", "carries", "starts"}  # Only partly written.
+FREE_AXES = {("data", 1)}
+OPTIONAL_ATTRIBUTES = {"discrete", "deterministic", "hint", "points_per_level"}
 Refusal = (ValueError, jax.errors.JaxRuntimeError)
 
 
@@ -26,9 +27,11 @@ def recorded(name):
         found += calls.record(attention(traced=True))
     if harness.backend().is_gpu:
         found += calls.record(OPS[name](), deterministic=True)
-        for scatter in "merged", "sparse":
-            with mock.patch.dict(os.environ, JAXDEFORM_GPU_SCATTER=scatter):
+        for scatter in "merged", "banded":
+            with use_hint(f"scatter={scatter}"):
                 found += calls.record(OPS[name]())
+        with mock.patch.object(columns, "chunk_bytes", lambda _: 12_000):
+            found += calls.record(OPS[name]())
     return list({call.signature(): call for call in found}.values())
 
 
@@ -46,8 +49,9 @@ def each_buffer(name):
     for call in recorded(name):
         for field in "operands", "results":
             for key, x in getattr(call, field).items():
-                # The kernels never index an operand that is updated in place, only its result.
-                if field == "results" or key not in call.results:
+                # The kernels never index an operand that is updated in place, only its result. A
+                # workspace may have any type, since only its size in bytes is used.
+                if key != "workspace" and (field == "results" or key not in call.results):
                     yield call, field, key, x
 
 
@@ -64,11 +68,10 @@ def is_refused(call):
 @pytest.mark.parametrize("name", OPS)
 def test_a_buffer_of_another_shape_is_refused(name):
     for call, field, key, x in each_buffer(name):
-        label = f"sorted {key}" if "sorted" in call.target else key
         for axis in range(x.ndim):
             shape = (*x.shape[:axis], 2 * x.shape[axis] + 1, *x.shape[axis + 1 :])
             refused = is_refused(retyped(call, field, key, shape, x.dtype))
-            assert refused or (label, axis) in FREE_AXES, (call.target, key, axis)
+            assert refused or (key, axis) in FREE_AXES, (call.target, key, axis)
         # XLA drops a call whose result is empty.
         for shape in [(*x.shape, 1), ()] + [(0, *x.shape[1:])] * (field == "operands"):
             assert is_refused(retyped(call, field, key, shape, x.dtype)), (call.target, key, shape)
@@ -87,7 +90,8 @@ def test_a_buffer_of_another_kind_of_dtype_is_refused(name):
 def test_a_missing_or_mistyped_attribute_is_refused(name):
     for call in recorded(name):
         for attribute in call.attributes:
-            for value in (None, "text", (1, 2, 3))[attribute == "merged_samples" :]:  # Optional.
+            wrong = [7 if attribute == "hint" else "text", (1, 2, 3)]
+            for value in wrong + [None] * (attribute not in OPTIONAL_ATTRIBUTES):
                 assert is_refused(changed(call, "attributes", attribute, value)), attribute
         for names in "", "data", "a b c d e f g h i j k l":
             assert is_refused(changed(call, "attributes", "operands", names))
@@ -113,12 +117,12 @@ def test_a_gpu_call_survives_where_xla_places_its_results(name):
     if not harness.backend().is_gpu:
         pytest.skip("only XLA's GPU compiler moves results")
     updating = [call for call in recorded(name) if "data_grad" in call.operands]
-    assert updating
+    assert updating or name != "deform_conv"  # Its chunks add to one gradient.
     for call in updating:
         call = changed(call, "operands", "data_grad", call.operands["data_grad"] + 1)
         both = zip(call.results, call.run(aliases={}), call.run(), strict=True)
         for key, apart, in_place in both:
-            if key not in SCRATCH:
+            if key != "workspace":
                 harness.assert_close(np.float32(apart), np.float32(in_place))
     for call in recorded(name):
         if (
@@ -156,11 +160,29 @@ def test_missing_buffers_and_wild_integers_leave_the_backend_working(name):
     harness.check(OPS[name](), "native")
 
 
+@pytest.mark.parametrize("name", sorted(set(OPS) - {"prelu"}))
+def test_a_workspace_of_any_size_is_refused_or_enough(name):
+    if not harness.backend().is_gpu:
+        pytest.skip("only GPUs take a workspace")
+    with_workspace = [call for call in recorded(name) if "workspace" in call.results]
+    assert with_workspace
+    for call in with_workspace:
+        *expected, _ = call.run()
+        *batch, size = call.results["workspace"].shape
+        for other in 1, size // 2, 2 * size + 1:
+            resized = retyped(call, "results", "workspace", (*batch, other), np.uint8)
+            if other > size or not is_refused(resized):
+                list(map(harness.assert_close, resized.run(), expected))
+
+
 def test_a_tangent_that_cannot_be_taken_is_refused():
     forward, backward = calls.record(attention(rule="discrete"))
-    tangent = {"coordinates_tangent": forward.operands["coordinates"]}
+    operands = forward.operands | {"coordinates_tangent": forward.operands["coordinates"]}
+    target = forward.target.replace("forward", "tangent")
     with pytest.raises(Refusal, match="rounded coordinates have no gradient or tangent"):
-        dataclasses.replace(forward, operands=forward.operands | tangent).run()
+        dataclasses.replace(forward, target=target, operands=operands).run()
+    with pytest.raises(Refusal, match="operand coordinates_tangent is unknown"):
+        dataclasses.replace(forward, operands=operands).run()
     with pytest.raises(Refusal, match="operand data_tangent is unknown"):
         changed(backward, "operands", "data_tangent", backward.operands["data"]).run()
 

@@ -1,4 +1,4 @@
-"""Records a format's programs and checkpoints: `python -m tests.released.record FILE`.
+"""Records programs and checkpoints: `python -m tests.released.record FILE SIMULATOR`.
 
 Run it in a checkout of the release, on the oldest JAX, whose exports every later one reads. A file
 that is once recorded never changes. Each entry has its inputs and its results beside it.
@@ -12,9 +12,9 @@ import numpy as np
 from flax import nnx
 
 import jaxdeform as jd
-from jaxdeform._core.backends import BACKENDS, Backend
+from jaxdeform._core.backends import BACKENDS
 from tests.layers.examples import LAYERS
-from tests.support import cases
+from tests.support import cases, modules
 from tests.support.harness import both_passes, push_forward
 
 CASES = {
@@ -44,7 +44,7 @@ def export(case, platforms, deterministic=False):
     return np.frombuffer(exported.serialize(), np.uint8)
 
 
-def main(path):
+def main(path, simulator):
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Or they would hold file names.
     entries = {}
     for name, example in LAYERS.items():
@@ -63,12 +63,10 @@ def main(path):
             entries[f"programs/{name}/results/{i}"] = x.astype(np.float32)
         entries[f"programs/{name}/cpu"] = export(case, ["cpu"])
 
-    # Exporting needs only the targets' names. On the platform "cpu", the simulator replays these.
-    BACKENDS["cpu"] = BACKENDS["cuda"] = Backend(BACKENDS["cpu"].module, is_gpu=True)
-    checks = jd.export_checks()
-    sorting = jax.export.DisabledSafetyCheck.custom_call("jaxdeform_gpu_sorted_scatter_backward_v2")
-    jd.export_checks = lambda: (*checks, sorting)
-    for scatter in "plain", "merged", "sparse":
+    # The simulator has the GPU's planner, and it replays these on the platform "cpu".
+    modules.install(simulator)
+    BACKENDS["cuda"] = BACKENDS["cpu"]
+    for scatter in "atomic", "merged", "banded":
         os.environ["JAXDEFORM_GPU_SCATTER"] = scatter
         jax.clear_caches()
         for name, case in CASES.items():
@@ -79,4 +77,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

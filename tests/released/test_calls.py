@@ -4,42 +4,39 @@
 its target's name, keep the old handler, and add the new lines: remove none.
 """
 
+import dataclasses
+import functools
 import itertools
-import os
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from jaxdeform._core.backends import BACKENDS, Backend
-from tests.support import calls
-from tests.support.cases import OPS, SAMPLERS, attention
+from jaxdeform._core.backends import BACKENDS
+from jaxdeform._sampling import columns
+from tests.support import calls, cases
+from tests.support.cases import OPS, SAMPLERS
 
 RELEASED = Path(__file__).with_name("calls.txt")
-OTHER_RANKS = [SAMPLERS[name] for name in ("attention_3d", "conv_1d", "sample_3d")]
+VARIANTS = ["attention_3d", "conv_1d", "sample_3d", "fused_anchors", "softmax_aggregate"]
 
 
 def current_signatures():
     def blanks(call):
         return [np.zeros(x.shape, x.dtype) for x in call.results.values()]
 
-    def signatures(build, is_gpu, scatter):
-        with mock.patch.dict(os.environ, JAXDEFORM_GPU_SCATTER=scatter.removeprefix("sorted")):
-            options = {"backend": Backend(None, is_gpu), "deterministic": scatter == "sorted"}
-            return [call.signature() for call in calls.record(build(), blanks, **options)]
+    def signatures(build, **options):
+        return {call.signature() for call in calls.record(build(), blanks, **options)}
 
-    builds = [*OPS.values(), lambda: attention(traced=True), *OTHER_RANKS]
-    forms = [(False, ""), (True, ""), (True, "sorted")]
-    pairs = [
-        *itertools.product(builds, forms),
-        *((attention, (True, x)) for x in ("merged", "sparse")),
-    ]
-    tangents = {
-        call.signature()
-        for build, is_gpu in itertools.product(builds, (False, True))
-        for call in calls.record(build(), blanks, backend=Backend(None, is_gpu), tangent=True)
-    }
-    return tangents.union(*(signatures(build, *form) for build, form in pairs))
+    cpu = dataclasses.replace(calls.GPU_STAND_IN, is_gpu=False)
+    traced = functools.partial(cases.attention, traced=True)
+    found = set()
+    for build in *OPS.values(), traced, *(SAMPLERS[name] for name in VARIANTS):
+        for backend, tangent in itertools.product((cpu, calls.GPU_STAND_IN), (False, True)):
+            found |= signatures(build, backend=backend, tangent=tangent)
+        found |= signatures(build, backend=calls.GPU_STAND_IN, deterministic=True)
+    with mock.patch.object(columns, "chunk_bytes", lambda _: 12_000):
+        return found | signatures(cases.conv, backend=calls.GPU_STAND_IN)
 
 
 def test_calls_are_made_as_they_were_released():
@@ -50,4 +47,4 @@ def test_released_targets_are_still_registered():
     released = {line.partition("(")[0] for line in RELEASED.read_text().splitlines()}
     for backend in filter(lambda candidate: candidate.module, BACKENDS.values()):
         targets = {name for name in released if ("_gpu_" in name) == backend.is_gpu}
-        assert targets and targets <= dict(backend.targets()).keys()
+        assert targets and targets <= backend.targets().keys()

@@ -1,13 +1,25 @@
 """Takes hold of the custom calls that a case makes, to record them or to run them elsewhere."""
 
 import dataclasses
+import types
 from unittest import mock
 
 import jax
 import numpy as np
 
 from jaxdeform._core import caller, lowering, primitive
+from jaxdeform._core.backends import Backend
 from tests.support import harness
+
+# Enough of a GPU's module to make its calls, but not to run them. Each asks for a workspace.
+GPU_STAND_IN = Backend(
+    types.SimpleNamespace(
+        version=3,
+        plan=lambda *_: {"workspace_bytes": 64},
+        column_bytes=lambda hint: 1 << 25,
+    ),
+    is_gpu=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,15 +63,15 @@ def intercept(case, run, backend=None, deterministic=False, tangent=False):
     """Both passes of `case`, or its `jvp`, with `run(RawCall)` in place of each custom call."""
 
     def run_pass(*arrays, **params):
-        types = tuple(map(jax.typeof, arrays))
+        avals = tuple(map(jax.typeof, arrays))
         with mock.patch.object(lowering.Lowering, "backend", backend or harness.backend()):
-            return lowering.Lowering("cpu", 1, types, **params).run("", *arrays)
+            return lowering.Lowering("cpu", 1, avals, **params).run("", *arrays)
 
     def run_call(*arrays, target, results, aliases, attributes):
         attributes = dict(attributes)
         operands = dict(zip(attributes.pop("operands").split(), arrays, strict=True))
-        types = [jax.ShapeDtypeStruct(*result) for result in results]
-        results = dict(zip(attributes.pop("results").split(), types, strict=True))
+        shapes = [jax.ShapeDtypeStruct(*result) for result in results]
+        results = dict(zip(attributes.pop("results").split(), shapes, strict=True))
         return jax.device_put(run(RawCall(target, operands, results, attributes)))
 
     arguments = (case.cotangent, *case.operands)

@@ -14,7 +14,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxdeform as jd
-from jaxdeform._core.caller import Caller
+from jaxdeform._core.caller import Call
 from tests.support import cases
 from tests.support.calls import record
 from tests.support.cases import OPS
@@ -127,13 +127,13 @@ def test_an_unwanted_gradient_is_not_computed(name, how):
 @pytest.mark.parametrize("how", ["eager", "vmap"])
 def test_an_unwanted_gradient_costs_nothing_outside_jit(how, patch):
     """Under `vmap`, a conv kernel's gradient would also need a copy of it for each example."""
-    case, seen, call = cases.conv((3,)), [], Caller.call
+    case, seen, run_call = cases.conv((3,)), [], Call.run
 
-    def spy(caller, operands, results, **attributes):
-        seen.append((set(results), operands.get("kernel")))
-        return call(caller, operands, results, **attributes)
+    def spy(call):
+        seen.append((set(call.results) - {"workspace"}, call.operands.get("kernel")))
+        return run_call(call)
 
-    patch(Caller, "call", spy)
+    patch(Call, "run", spy)
     run = both_passes(case, (case.coordinates,))
     run = jax.vmap(run, (0, 0, None, 0, 0)) if how == "vmap" else run
     assert_matches_oracle(case, *run(case.cotangent, *case.operands))

@@ -1,0 +1,1 @@
+"""`explain`, `autotune`, `Tuning` and the report."""

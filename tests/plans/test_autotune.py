@@ -1,0 +1,258 @@
+"""The tuner's decisions, with a made-up clock, and what a `Tuning` does to compiled programs."""
+
+import itertools
+import json
+import threading
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxdeform as jd
+from jaxdeform._core import lowering
+from jaxdeform._plans import autotune, timing
+from tests.sharding.test_data_parallel import place
+from tests.support import cases, harness
+from tests.support.harness import assert_matches_oracle, both_passes, native_calls
+
+CASE = cases.attention(queries=300)
+ARGUMENTS = (CASE.cotangent, *CASE.operands)
+HINT, KERNEL = (
+    ("scatter=sorted", "sorted") if harness.backend().is_gpu else ("scatter=parts", "parts")
+)
+
+
+@pytest.fixture
+def winner(monkeypatch):
+    """`winner(choice)` makes that candidate twice as fast as any other, and the only one raced."""
+
+    def set_winner(choice):
+        checked = autotune._Race.checked
+        monkeypatch.setattr(
+            autotune._Race, "checked", lambda race, x: x == choice and checked(race, x)
+        )
+        monkeypatch.setattr(timing, "speedup", lambda challenger, holder: 2.0)
+
+    return set_winner
+
+
+def entries(tuning):
+    return list(tuning._entries.values())
+
+
+def chosen(tuning):
+    return {entry["direction"]: entry["plan"] for entry in entries(tuning)}
+
+
+def tuning_with(plan, case=CASE, **options):
+    """A tuning that gives each pass of the case this plan, as if it had won."""
+
+    def entry(lowered, arrays):
+        device = lowered.device.device_kind
+        return {"device": device, **lowered.signature(), "plan": plan, "speedup": 2}
+
+    with mock.patch.object(autotune, "_tune", entry):
+        return jd.autotune(jax.jit(both_passes(case, **options)), case.cotangent, *case.operands)
+
+
+def calls_in(function, arguments=ARGUMENTS):
+    return set(native_calls(function.lower(*arguments).as_text()))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", cases.OPS)
+def test_every_candidate_gives_the_default_results(name, monkeypatch):
+    """A candidate that did not would make the tuner warn, which fails the test."""
+    raced = []
+    monkeypatch.setattr(timing, "speedup", lambda run, _: raced.append(run) or 1.0)
+    case = cases.OPS[name]()
+    tuning = jd.autotune(both_passes(case), case.cotangent, *case.operands)
+    assert chosen(tuning) == {"forward": "", "backward": ""} and len(raced) >= 2
+
+
+def test_a_winning_hint_is_followed_only_inside_the_context(winner):
+    winner(HINT)
+    function = jax.jit(both_passes(CASE))
+    default = jd.explain(function, *ARGUMENTS)
+    with jd.autotune(function, *ARGUMENTS) as tuning:
+        assert chosen(tuning) == {"forward": "", "backward": HINT} and HINT in str(tuning)
+        assert KERNEL in jd.explain(function, *ARGUMENTS)[1].kernel
+        assert f'hint = "{HINT}"' in function.lower(*ARGUMENTS).as_text()
+        assert_matches_oracle(CASE, *function(*ARGUMENTS))
+    assert jd.explain(function, *ARGUMENTS) == default and KERNEL not in default[1].kernel
+    assert "hint" not in function.lower(*ARGUMENTS).as_text()
+
+
+def test_the_xla_form_can_win(winner):
+    winner("xla")
+    function = jax.jit(both_passes(CASE))
+    with jd.autotune(function, *ARGUMENTS):
+        assert not calls_in(function)
+        assert [plan.kernel for plan in jd.explain(function, *ARGUMENTS)] == ["xla", "xla"]
+        assert_matches_oracle(CASE, *function(*ARGUMENTS))
+
+
+@pytest.mark.parametrize("options", [{"implementation": "native"}, {"deterministic_grad": True}])
+def test_the_common_keywords_rule_out_the_xla_form(options, winner):
+    function = jax.jit(both_passes(CASE, **options))
+    with tuning_with("xla"):  # It is for other keywords.
+        assert len(calls_in(function)) == 2
+    with tuning_with("xla", **options), pytest.warns(RuntimeWarning, match="rules it out"):
+        assert len(calls_in(function)) == 2
+    winner("xla")
+    assert set(chosen(jd.autotune(function, *ARGUMENTS)).values()) == {""}
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_a_candidate_with_other_results_is_refused(factor, winner, monkeypatch):
+    run = lowering.Lowering.run
+
+    def planted(self, choice, *arrays, **options):
+        return [x * factor if choice else x for x in run(self, choice, *arrays, **options)]
+
+    monkeypatch.setattr(lowering.Lowering, "run", planted)
+    winner(HINT)
+    with pytest.warns(RuntimeWarning, match="changes the results of deform_attention's backward"):
+        assert chosen(jd.autotune(both_passes(CASE), *ARGUMENTS))["backward"] == ""
+
+
+def test_the_function_runs_once_and_its_real_operands_are_raced(monkeypatch):
+    raced, runs = [], []
+    monkeypatch.setattr(autotune, "_tune", lambda _, arrays: raced.append(arrays) or {})
+    monkeypatch.setattr(autotune, "Tuning", list)
+    x = np.arange(24, dtype=np.float32).reshape(2, 12)
+
+    @jax.jit
+    def step(x):
+        return jax.lax.scan(lambda x, _: (jd.prelu(x, 0.5) + 1, None), 2 * x, length=3)[0]
+
+    step(x)  # Being in jit's cache must not hide the passes.
+    jd.autotune(lambda x, times: runs.append(step(times * x)), x, times=3)
+    assert len(runs) == len(raced) == 1
+    np.testing.assert_array_equal(raced[0][0], 6 * x)
+    assert "callback" not in step.lower(x).as_text()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: cases.attention((3,), queries=300),
+        lambda: cases.attention(queries=300, shapes=((7, 5), (3, 2))),
+        lambda: cases.attention(queries=300, rule="discrete"),
+        lambda: CASE.astype(np.float16),
+    ],
+    ids=["shape", "levels", "method", "dtype"],
+)
+def test_a_plan_is_for_its_pass_alone(other):
+    case = other()
+    with tuning_with("xla"):
+        assert len(calls_in(jax.jit(both_passes(case)), (case.cotangent, *case.operands))) == 2
+        assert calls_in(jax.jit(both_passes(CASE, wanted=(0,)))) == {"deform_attention_backward"}
+
+
+def test_joining_and_nesting(tmp_path):
+    prelu, function = cases.prelu(), jax.jit(both_passes(CASE))
+    xla, default, other = tuning_with("xla"), tuning_with(""), tuning_with("xla", prelu)
+    assert (xla | default) == default != xla == (default | xla) and len(xla | other) == 4
+    with xla, other:
+        assert not calls_in(function)
+        with default, xla, default:
+            assert calls_in(function)
+        elsewhere = []
+        thread = threading.Thread(target=lambda: elsewhere.extend(calls_in(function)))
+        thread.start()
+        thread.join()
+        assert elsewhere and not calls_in(function)
+    for tuning in xla | other, jd.Tuning():
+        tuning.save(tmp_path / "plans.json")
+        assert entries(jd.Tuning.load(tmp_path / "plans.json")) == entries(tuning)
+    with pytest.raises(TypeError):
+        xla | {}
+
+
+def test_equal_tunings_share_jits_cache():
+    traces = []
+    function = jax.jit(lambda x: traces.append(x))
+    for tuning in tuning_with("xla"), tuning_with("xla"), tuning_with(""):
+        with tuning:
+            function(0)
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"plan": "scatter=telepathic"}, "'scatter=telepathic' is unknown"),
+        ({"plan": "warp_speed"}, "'warp_speed' is unknown"),
+        ({"device": "Abacus"}, "it is for Abacus"),
+        ({"op": "deform_everything"}, "2 of the plans"),
+        ({"plan": 7}, "2 of the plans"),
+        ({"new_field": 1}, "2 of the plans"),
+        ({"format": 2}, "of format 2"),
+    ],
+)
+def test_unknown_and_unfit_plans_are_skipped_with_a_warning(change, message, tmp_path):
+    stored = {"format": 1, "plans": [entry | change for entry in entries(tuning_with("xla"))]}
+    (tmp_path / "plans.json").write_text(json.dumps(stored | change))
+    with pytest.warns(RuntimeWarning, match=message), jd.Tuning.load(tmp_path / "plans.json"):
+        text = jax.jit(both_passes(CASE)).lower(*ARGUMENTS).as_text()
+    assert len(native_calls(text)) == 2 and "hint" not in text
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 1}'])
+def test_another_kind_of_file_is_refused(text, tmp_path):
+    (tmp_path / "other").write_text(text)
+    with pytest.raises(ValueError, match=r"Tuning\.load: path must be a file that"):
+        jd.Tuning.load(tmp_path / "other")
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="autotune: function must be callable"):
+        jd.autotune(None)
+    with pytest.raises(TypeError, match="autotune: each argument must hold real values"):
+        jd.autotune(jd.prelu, jax.ShapeDtypeStruct((3,), np.float32), 0.5)
+
+
+def test_float64_that_the_function_itself_enables(winner):
+    winner("xla")
+
+    def function():
+        with jax.enable_x64(True):
+            return jd.prelu(np.linspace(-1, 1, 9), 0.5)
+
+    (entry,) = entries(jd.autotune(function))
+    assert entry["plan"] == "xla" and entry["operands"]["x"] == "float64[9]"
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [P("x"), P(None, "y")], ids=["batch", "queries"])
+def test_sharded_passes(kind, spec, winner):
+    winner("xla")
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType[kind],) * 2)
+    arguments = place(CASE, mesh, [spec, P(spec[0]), spec, spec])
+    function = jax.jit(both_passes(CASE))
+    with jax.set_mesh(mesh), jd.autotune(function, *arguments):
+        assert not calls_in(function, arguments)
+        assert_matches_oracle(CASE, *function(*arguments))
+        assert spec[0] is None or not harness.collectives(
+            function.lower(*arguments).compile().as_text()
+        )
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [([2], 2), ([1.06], 1.06), ([1.04], 1), ([0.9], 1), ([1.5, 0.9], 1), ([0.8] + [1.2] * 9, 1.2)],
+)
+def test_only_a_clear_winner_is_kept(ratios, expected, monkeypatch):
+    monkeypatch.setattr(timing, "rounds", lambda _: ((1, x) for x in itertools.cycle(ratios)))
+    assert timing.speedup(None, None) == expected
+
+
+def test_each_run_gets_its_times_in_either_order(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    runs = [lambda x=x: now.__setitem__(0, now[0] + x) for x in (2**-10, 2**-6)]
+    assert list(itertools.islice(timing.rounds(runs), 2)) == [[2**-10, 2**-6]] * 2
