@@ -23,6 +23,7 @@ from benchmarks.workload import (
 Levels = Sequence[tuple[int, ...]]
 LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 RT_DETR_LEVELS = ((80, 80), (40, 40), (20, 20))  # On a 640 x 640 image.
+SEQUENCES = ((8192,), (4096,), (2048,), (1024,))
 VOLUMES = ((16, 32, 40), (8, 16, 20), (4, 8, 10))
 
 
@@ -117,8 +118,12 @@ def attention(
     heads: int = 8,
     channels: int = 32,
     levels: Levels = LEVELS,
+    traced: bool = False,
 ) -> Workload:
-    """With no number of `queries`, each key is one. Local samples scatter about their query."""
+    """With no number of `queries`, each key is one. Local samples scatter about their query.
+
+    With `traced`, the levels' shapes are an array on the device, as ported code passes them.
+    """
     rng, sides = np.random.default_rng(0), np.array(levels)[:, None, ::-1]
     rank = len(levels[0])
     grids = [
@@ -139,14 +144,15 @@ def attention(
         ((off_the_kinks(pixels) + 0.5) / sides).astype(np.float32),
         (weights / weights.sum((-2, -1), keepdims=True)).astype(dtype),
     )
-    return Workload(
-        lambda value, *rest, **options: jd.deform_attention(value, levels, *rest, **options),
-        operands,
-        2**rank * weights.size * channels,
-        _peers(levels)
-        if rank == 2
-        else {"torch grid_sample": functools.partial(_grid_sample, levels)},
-    )
+
+    def op(value: jax.Array, *rest: jax.Array, **options: Any) -> jax.Array:
+        shapes = jax.lax.optimization_barrier(np.array(levels, np.int32)) if traced else levels
+        return jd.deform_attention(value, shapes, *rest, **options)
+
+    peers = _peers(levels) if rank == 2 else {}
+    if rank == 3:
+        peers = {"torch grid_sample": functools.partial(_grid_sample, levels)}
+    return Workload(op, operands, 2**rank * weights.size * channels, peers)
 
 
 def fused(dtype: Any, local: bool, *, batch: int = 2, queries: int | None = None) -> Workload:

@@ -31,6 +31,19 @@ def report() -> Iterator[str]:
         times = _time({d: build(jnp.dtype(d), True) for d in ("bfloat16", "float32")})
         yield _row(f"{name}: bfloat16 over float32", times["bfloat16"], times["float32"])
 
+    for label, name, dtype, per in [
+        ("a traced level table over a static one", "attention-traced", "float32", 1),
+        (
+            "bfloat16 heads of 20 over 32, for each channel",
+            "attention-odd-heads",
+            "bfloat16",
+            20 / 32,
+        ),
+    ]:
+        names = name, "attention-encoder"
+        times = _time({x: ops.WORKLOADS[x](jnp.dtype(dtype), True) for x in names})
+        yield _row(label, times[name], times["attention-encoder"], per)
+
     sizes = (8, 16, 24, 32, 48, 64)
     times = _time({str(n): attention.attention(_FLOAT32, True, channels=n) for n in sizes})
     for n in sizes:

@@ -21,6 +21,8 @@ WORKLOADS: dict[str, Callable[[Any, bool], Workload]] = {
         attention.attention, batch=16, queries=500, levels=attention.RT_DETR_LEVELS
     ),
     "attention-dino": functools.partial(attention.attention, batch=2, queries=900),
+    "attention-traced": functools.partial(attention.attention, traced=True),
+    "attention-odd-heads": functools.partial(attention.attention, channels=20),
     "fused-encoder": attention.fused,
     "fused-decoder": functools.partial(attention.fused, batch=4, queries=300),
     "conv-resnet": functools.partial(conv.conv, shape=(2, 50, 84, 256), groups=1),
@@ -34,6 +36,7 @@ WORKLOADS: dict[str, Callable[[Any, bool], Workload]] = {
     "sample-features": functools.partial(sample.sample, shape=(2, 128, 128, 64)),
     "sample-image": functools.partial(sample.sample, shape=(2, 256, 256, 3)),
     "sample-volume": functools.partial(sample.sample, shape=(1, 64, 64, 64, 8)),
+    "sequence-attention": functools.partial(attention.attention, levels=attention.SEQUENCES),
     "volume-attention": functools.partial(
         attention.attention, batch=1, heads=4, levels=attention.VOLUMES
     ),

@@ -1,22 +1,28 @@
-"""Races the GPU's scatters with atomics, to see whether the rule picks the fastest."""
+"""Races the GPU's scatters, to see whether the planner picks the fastest."""
 
-import os
+import math
 from collections.abc import Iterator
-from typing import get_args
-from unittest import mock
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
+import jaxdeform as jd
 from benchmarks import measure, ops
 from benchmarks.workload import Contender, Workload
-from jaxdeform._sampling import atomics
+from jaxdeform._core.settings import use_hint
 
-# By their value, in case the run is cut short.
+_SCATTERS = ("atomic", "merged", "banded", "sorted")
+
+# The most important come first, in case the run is cut short.
 _ROWS = [
     (name, dtype, local)
     for name, spreads in {
         "attention-encoder": (True, False),
         "attention-decoder": (True,),
+        "attention-rt-detr": (True,),
+        "attention-dino": (True,),
+        "attention-traced": (True,),
         "geometric": (True,),
         "aggregate-internimage": (True,),
         "conv-align": (True,),
@@ -27,40 +33,37 @@ _ROWS = [
 ]
 
 
-def _forced(workload: Workload, kind: str) -> Contender:
-    with mock.patch.dict(os.environ, {atomics.OVERRIDE: kind}):
-        return ops.ours(workload)
+def _forced(workload: Workload, scatter: str) -> Contender | None:
+    """`None` if the planner cannot use this scatter here."""
+    with use_hint(f"scatter={scatter}"):
+        return ops.ours(workload) if _planned(workload) == scatter else None
 
 
-def _choice(workload: Workload) -> str:
-    choose, chosen = atomics.choose, []
+def _planned(workload: Workload) -> str:
+    def gradients(cotangent: jax.Array, *operands: jax.Array) -> Any:
+        return jax.vjp(workload.op, *operands)[1](cotangent)
 
-    def record(*arguments: object) -> str:
-        chosen.append(choose(*arguments))  # type: ignore[arg-type]
-        return chosen[-1]
-
-    with mock.patch.object(atomics, "choose", record):
-        _forced(workload, "")
-    return chosen[0]
+    (plan,) = jd.explain(gradients, workload.cotangent, *workload.operands)
+    return plan.kernel.removesuffix("_scatter").replace("point", "atomic")
 
 
 def report() -> Iterator[str]:
     if not measure.runs_gpu_kernels():
         yield "The scatters need a GPU."
         return
-    kinds = get_args(atomics.Atomics)
-    yield f"| both passes, ms | {' | '.join(kinds)} | the rule picks | it is |"
-    yield "|---|--:|--:|--:|---|---|"
+    yield f"| both passes, ms | {' | '.join(_SCATTERS)} | the planner picks | it is |"
+    yield f"|---|{'--:|' * len(_SCATTERS)}---|---|"
     for name, dtype, local in _ROWS:
         workload = ops.WORKLOADS[name](jnp.dtype(dtype), local)
-        contenders = {kind: _forced(workload, kind) for kind in kinds}
-        calls = {kind: own.both for kind, own in contenders.items() if own.both}
-        expected = ops.fingerprint(contenders["plain"], calls["plain"]())
-        for own in contenders.values():
-            ops.check(own, expected, 3e-2 if dtype == "bfloat16" else 1e-4)
-        times, choice = measure.race(calls), _choice(workload)
+        contenders = {kind: x for kind in _SCATTERS if (x := _forced(workload, kind))}
+        calls = {kind: x.both for kind, x in contenders.items() if x.both}
+        expected = ops.fingerprint(contenders["atomic"], calls["atomic"]())
+        for contender in contenders.values():
+            ops.check(contender, expected, 3e-2 if dtype == "bfloat16" else 1e-4)
+        times, choice = measure.race(calls), _planned(workload)
         best = min(times, key=times.__getitem__)
         loss = times[choice] / times[best]
         verdict = "right" if loss < 1.03 else f"**wrong**: {best} is {loss:.2f}x as fast"
         label = f"{name}, {dtype}{'' if local else ', uniform'}"
-        yield f"| {' | '.join([label, *map(ops.figure, times.values()), choice, verdict])} |"
+        figures = [ops.figure(times.get(kind, math.nan)) for kind in _SCATTERS]
+        yield f"| {' | '.join([label, *figures, choice, verdict])} |"

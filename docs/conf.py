@@ -31,6 +31,7 @@ CONTENTS = {
         "docs/transformations",
         "docs/export",
         "docs/gpu",
+        "docs/plans",
         "docs/benchmarks",
     ],
     "Notebooks": ["examples/*"],

@@ -52,7 +52,7 @@ def build_steps(rehearse):
         configure = ["cmake", "-B", folder, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}"]
         yield Step("configure", 30, [*configure, *(f"-DJAXDEFORM_{x}" for x in options)])
         yield Step("simulator", 100, ["cmake", "--build", folder, "--target", "simulator_plain"])
-    yield Step("report", 60, [sys.executable, "-m", "jaxdeform"])
+    yield Step("quick check", 60, [sys.executable, "-m", "jaxdeform"])
 
 
 def stages(backend, rehearse):
@@ -85,9 +85,11 @@ def stages(backend, rehearse):
     hostile = ["tests/ops/test_bad_numbers.py", "tests/ops/test_reproducible.py"]
     attention = ["attention-encoder", "attention-decoder"]
     others = ["conv-align", "conv-resnet", "aggregate", "geometric", "quadtree", "sample"]
-    others += ["volume", "prelu-nhwc"]
+    others += ["volume", "sequence", "prelu-nhwc", "attention-traced", "attention-odd-heads"]
+    others += ["fused-encoder", "fused-decoder"]
     if rehearse:  # The simulator takes minutes on all but the smallest workload.
         attention, others = ["attention-decoder"], ["attention-decoder"]
+    report = [sys.executable, "-m", "jaxdeform", "--report"]
     fast_peers = ["--peers", "deformops|torch"]
     return {
         "build": list(build_steps(rehearse)),
@@ -104,6 +106,7 @@ def stages(backend, rehearse):
             for tool in ("racecheck", "synccheck")
             if backend == "cuda"
         ],
+        "report": [] if rehearse else [Step("report", 400, [*report, "--seconds", "330"])],
         "bench-scatters": [] if rehearse else [bench(300, "scatters")],
         "bench-others": [bench(60, name, "--dtype", "float32", *fast_peers) for name in others],
         "test-more": [
@@ -112,6 +115,7 @@ def stages(backend, rehearse):
                 200,
                 "tests/transformations/test_transformations.py",
                 "tests/transformations/test_forward_mode.py",
+                "tests/plans",
             )
         ],
         "bench-jax": [

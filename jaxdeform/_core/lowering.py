@@ -56,8 +56,10 @@ def _cpu_threads() -> int:
 
 def _as_json(option: Any) -> Any:
     """Leaves out fields that are `None` or `False`, so that adding an option breaks no tuning."""
-    if dataclasses.is_dataclass(option) or hasattr(option, "_asdict"):
-        option = option._asdict() if isinstance(option, tuple) else vars(option)
+    if dataclasses.is_dataclass(option):
+        option = vars(option)
+    elif hasattr(option, "_asdict"):
+        option = option._asdict()
     if isinstance(option, dict):
         return {key: _as_json(x) for key, x in option.items() if x is not None and x is not False}
     if isinstance(option, tuple):
@@ -122,12 +124,13 @@ class Lowering:
             pairs = zip(positions, types, strict=False)
             return {op.operands[i].role: f"{x.dtype.name}{list(x.shape)}" for i, x in pairs}
 
+        has_softmax = any(operand.is_logits for operand in op.operands)
         return {
             "op": op.name,
             "direction": pass_.direction,
             "operands": by_role(range(count), self.types),
             "derivatives": by_role(pass_.positions, derivatives),
-            "options": _as_json({**vars(op), "operands": None}),
+            "options": _as_json({**vars(op), "operands": None, "softmax": has_softmax}),
             "deterministic_grad": self.is_deterministic,
             "implementation": self.settings.implementation,
         }
@@ -137,7 +140,7 @@ class Lowering:
         if choice == XLA:
             is_free = not self.is_deterministic and self.settings.implementation is None
             return "" if is_free else "deterministic_grad or implementation rules it out"
-        known = set()
+        known: set[str] = set()
         for _, plan in self.plans(choice):
             known.update(" ".join(plan["candidates"]).split(), map("=".join, plan["settings"]))
         unknown = " ".join(part for part in choice.split() if part not in known)

@@ -82,7 +82,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans
         check.static("each argument", "shape", "a plan depends on the sizes", *x.shape)
 
     def call(arrays: dict[int, Any]) -> list[Any]:
-        args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         return [x for x in jax.tree.leaves(function(*args, **kwargs)) if isinstance(x, jax.Array)]
 
     jaxpr = jax.make_jaxpr(call)(traced).jaxpr
@@ -117,7 +117,7 @@ def _placement(leaves: list[Any]) -> tuple[str, int]:
     return platform_of(default if is_device else jax.local_devices(backend=default)[0]), 1
 
 
-def _passes(jaxpr: Jaxpr, devices: int) -> Iterator[tuple[Any, int]]:
+def _passes(jaxpr: Any, devices: int) -> Iterator[tuple[Any, int]]:
     """Each equation of our primitive, with the number of devices that XLA may split it between."""
     for eqn in jaxpr.eqns:
         if eqn.primitive is op_p:
