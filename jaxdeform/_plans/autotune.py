@@ -42,11 +42,13 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
             check.fail("each argument", "hold real values", type(x).__name__, TypeError)
     recorder = _Recorder()
     with settings.use_recorder(recorder):
-        results = function(*args, **kwargs)
+        jax.block_until_ready(function(*args, **kwargs))
     # The function may have stored its results instead of returning them, as an NNX step does.
-    jax.block_until_ready([results, jax.live_arrays()])
-    del results
-    return Tuning(_tune(*recorded) for recorded in recorder.close())
+    for array in jax.live_arrays():
+        with contextlib.suppress(RuntimeError):  # It may be left from an unrelated failure.
+            array.block_until_ready()
+    with jax.disable_jit(False):
+        return Tuning(_tune(*recorded) for recorded in recorder.close())
 
 
 class _Recorder:

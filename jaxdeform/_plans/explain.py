@@ -83,9 +83,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plans
 
     def call(arrays: dict[int, Any]) -> list[Any]:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
-        return [x for x in jax.tree.leaves(function(*args, **kwargs)) if isinstance(x, jax.Array)]
+        # The arguments count as results too, since an NNX step updates them in place.
+        results = jax.tree.leaves((function(*args, **kwargs), args, kwargs))
+        return [x for x in results if isinstance(x, jax.core.Tracer)]
 
-    jaxpr = jax.make_jaxpr(call)(traced).jaxpr
+    # `lojax` expands primitives that hide their bodies, as `checkpoint` does with JAX_REMAT3.
+    jaxpr = jax.jit(call).trace(traced).lojax.jaxpr.jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     platform, devices = _placement(leaves)
     lowerings = (

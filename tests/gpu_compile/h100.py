@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 
 import jax
@@ -41,6 +42,9 @@ dnn_version_info {{ major: 9 minor: 24 }}
 runtime_version {{ major: 13 }}
 """
 
+_INSTRUCTION = r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([a-z-]+)\((.*?)\)"
+_MOVES_NO_DATA = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
+
 
 @functools.cache
 def mesh(cards=1, kind="Auto"):
@@ -76,6 +80,20 @@ class Program:
 
     def count(self, opcode):
         return len(re.findall(rf" {opcode}(?:-start)?\(", self.text))
+
+    def kernels(self):
+        """The bytes of each kernel's operands and results, by name, in a program with no loop."""
+        entry = self.text[self.text.index("\nENTRY ") :]
+        sizes, kernels = {}, {}
+        for name, types, opcode, operands in re.findall(_INSTRUCTION, entry, re.M):
+            sizes[name] = sum(
+                math.prod(map(int, re.findall(r"\d+", shape))) * int(bits or 8) // 8
+                for bits, shape in re.findall(r"[a-z](\d*)\[([\d,]*)\]", types)
+            )
+            if opcode not in _MOVES_NO_DATA:
+                names = re.findall(r"%([\w.-]+)", operands)
+                kernels[name] = sizes[name] + sum(sizes[operand] for operand in names)
+        return kernels
 
 
 def compile_for(function, *arguments, on=None, specs=None, **jit_options):

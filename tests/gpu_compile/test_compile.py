@@ -39,7 +39,7 @@ def assert_sound(program, case=None, scatter=None):
     if case:
         assert {f"{case.op}_forward", f"{case.op}_backward"} <= calls
         sorts = scatter == "reproducible" and case.op != "prelu"
-        assert ("sorted_scatter_backward" in calls) == sorts
+        assert ("deterministic = true" in program.text) == sorts
     for body in program.called_by("fusion", "calls"):
         assert not (native_calls(body) and " dynamic-update-slice(" in body), body
 
@@ -177,7 +177,7 @@ def test_a_static_level_table_costs_no_launch(build, cards):
 
 
 @pytest.mark.parametrize("cards", [1, 2])
-def test_an_encoders_reproducible_gradient_takes_one_radix_sort(cards):
+def test_an_encoders_reproducible_gradient_is_sorted_inside_the_call(cards):
     levels = (100, 167), (50, 84)
 
     def loss(value, *rest):
@@ -187,7 +187,9 @@ def test_an_encoders_reproducible_gradient_takes_one_radix_sort(cards):
     arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     program = h100.compile_for(jax.grad(loss), *arguments, on=h100.mesh(cards), specs=[P("x")] * 3)
     assert program.count("sort") == 0 and not collectives(program.text)
-    assert len(re.findall(r'custom_call_target="[^"]*(?:cub|Cub)', program.text)) == 1
+    assert re.findall(r'custom_call_target="(\w+)_v', program.text) == [
+        "jaxdeform_gpu_deform_attention_backward"
+    ]
 
 
 @pytest.mark.parametrize("variant", ["A", "B"])

@@ -27,7 +27,7 @@ each_way = pytest.mark.parametrize("how", [None, "xla"])
 # TensorRT's importer knows only opset 16's names, and runs any other mode as "nearest".
 TENSORRT_MODES = {b"nearest", b"bilinear", b"bicubic"}
 
-# Each with the operator that it becomes, if it is not left to the plain form.
+# Each with the operator that it becomes, if it is not left to the XLA form.
 CASES = {
     **{name: (build, None) for name, build in (OPS | SAMPLERS).items()},
     **{

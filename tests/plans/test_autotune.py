@@ -215,14 +215,15 @@ def test_bad_arguments():
         jd.autotune(jd.prelu, jax.ShapeDtypeStruct((3,), np.float32), 0.5)
 
 
-def test_float64_that_the_function_itself_enables(winner):
+def test_without_jit_and_in_float64_that_the_function_itself_enables(winner):
     winner("xla")
 
     def function():
         with jax.enable_x64(True):
             return jd.prelu(np.linspace(-1, 1, 9), 0.5)
 
-    (entry,) = entries(jd.autotune(function))
+    with jax.disable_jit():
+        (entry,) = entries(jd.autotune(function))
     assert entry["plan"] == "xla" and entry["operands"]["x"] == "float64[9]"
 
 

@@ -71,6 +71,15 @@ def test_unused_passes_and_gradients_are_left_out():
     assert explain_both_passes(CASE)[1].kernel.endswith("scatter")
 
 
+def test_a_result_that_is_stored_in_an_argument_is_used():
+    """An NNX training step may return nothing."""
+
+    def step(state):
+        state["x"] = jd.prelu(state["x"], 0.5)
+
+    assert passes(jd.explain(step, {"x": np.ones(3, np.float32)})) == ["prelu_forward"]
+
+
 def test_nothing_is_compiled_or_run(monkeypatch):
     monkeypatch.setattr(jax.ffi, "ffi_lowering", None)
     x, coordinates = (jax.ShapeDtypeStruct((4096, 4096, 4096, n), np.float32) for n in (64, 2))

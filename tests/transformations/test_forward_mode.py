@@ -171,7 +171,7 @@ def test_the_transpose_in_the_data(name, implementation):
 
 def transpose_and_save_by_name():
     assert name_p not in ad.primitive_transposes  # Rules on JAX's primitives are JAX's to give.
-    # The plain forms use `jax.checkpoint`, which the new remat cannot transpose at all.
+    # The XLA forms use `jax.checkpoint`, which the new remat cannot transpose at all.
     for implementation in ["native"] if jax.config.jax_remat3 else ["native", "xla"]:
         test_the_transpose_in_the_data("deform_attention", implementation)
     for names in "sample", "jaxdeform", "another":
