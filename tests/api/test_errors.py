@@ -28,6 +28,13 @@ LEVELS = {
     "sampling_locations": floats(2, 7, 2, 2, 3, 2),
     "attention_weights": floats(2, 7, 2, 2, 3),
 }
+FUSED = {
+    "value": LEVELS["value"],
+    "spatial_shapes": LEVELS["spatial_shapes"],
+    "reference_points": floats(2, 7, 2, 4),
+    "offsets": LEVELS["sampling_locations"],
+    "logits": LEVELS["attention_weights"],
+}
 GRID = {"x": floats(2, 6, 8, 6), "offsets": floats(2, 6, 8, 3, 3, 2, 2)}
 TAPS = floats(2, 6, 8, 3, 3, 2)
 DCN = {"input": floats(1, 5, 6, 4), "kernel_size": 3, "groups": 2, "padding": 1}
@@ -91,6 +98,22 @@ TABLE = [
         ("sampling_locations", integers(2, 7, 2, 2, 3, 2), TypeError),
         ("method", "nearest", ValueError),
         ("points_per_level", (1, 2, 3), ValueError),
+    ]),
+    (jd.fused_deform_attention, FUSED, [
+        *(fault for fault in BAD_LEVELS if fault[0] in FUSED or fault[0] not in LEVELS),
+        ("reference_points", floats(2, 7, 3, 2), ValueError),
+        ("reference_points", floats(2, 7, 2, 3), ValueError),
+        ("reference_points", floats(2, 6, 2, 2), ValueError),
+        ("reference_points", floats(3, 7, 2, 2), ValueError),
+        ("reference_points", floats(2), ValueError),
+        ("reference_points", integers(2, 7, 2, 2), TypeError),
+        ("offsets", floats(2, 7, 2, 2, 3, 3), ValueError),
+        ("offsets", floats(2, 7, 2, 3, 2, 2), ValueError),
+        ("offsets", integers(2, 7, 2, 2, 3, 2), TypeError),
+        ("logits", floats(2, 7, 2, 6), ValueError),
+        ("logits", integers(2, 7, 2, 2, 3), TypeError),
+        ("offset_scale", float("inf"), ValueError),
+        ("method", "nearest", ValueError),
     ]),
     (jd.geometric_kernel_attention, LEVELS, [
         *BAD_LEVELS, ("sampling_locations", floats(2, 7, 2, 2, 3, 2) > 0, TypeError),

@@ -54,7 +54,7 @@ def _attend(layer, x):
 _TOKENS = Draw(1, (4,)).normal(30, FEATURES)
 LAYERS = {
     "DeformAttention": Example(
-        "deform_attention",
+        "fused_deform_attention",
         functools.partial(
             layers.DeformAttention, FEATURES, num_heads=2, num_levels=2, num_points=(3, 2)
         ),

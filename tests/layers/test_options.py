@@ -77,6 +77,29 @@ def test_a_call_is_the_op_on_what_sampling_gives(options, memory_features, featu
     assert_close(jax.jit(lambda layer: layer(QUERY, memory, POINTS, SHAPES))(layer), expected)
 
 
+@pytest.mark.parametrize(
+    ("options", "shape"), [({"num_anchors": 3}, (3, 2)), ({"offset_scale": 1.7}, (2, 4))]
+)
+def test_a_call_places_anchors_and_boxes_as_sampling_does(options, shape):
+    layer = attention(use_value_proj=False, use_output_proj=False, **options)
+    references = DRAW.rng.random((2, 4, *shape), np.float32)
+    heads = jd.deform_attention(MEMORY.reshape(2, 30, 2, 4), SHAPES, *sampling(layer, references))
+    assert_close(layer(QUERY, MEMORY, references, SHAPES), heads.reshape(2, 4, 8))
+
+
+def test_offset_dtype_rounds_the_offsets_but_not_the_locations():
+    layer = attention(offset_dtype=jnp.bfloat16)
+    offsets = layer.sampling_offsets(QUERY).reshape(2, 4, 2, 2, 4, 2)
+    assert offsets.dtype == jnp.bfloat16 and layer.sampling_offsets.kernel.dtype == np.float32
+    locations, _ = layer.sampling(QUERY, POINTS, SHAPES)
+    sides = np.array(SHAPES)[:, None, ::-1]
+    assert_close(locations, POINTS[:, :, None, :, None] + np.float32(offsets) / sides)
+    arguments = QUERY, MEMORY, POINTS, SHAPES
+    assert 0 < np.abs(layer(*arguments) - attention()(*arguments)).max() < 0.02
+    with pytest.raises(TypeError, match="offset_dtype must be a float dtype"):
+        attention(offset_dtype=np.int32)
+
+
 @pytest.mark.parametrize("method", ["linear", "default"])
 def test_other_names_for_bilinear(method):
     arguments = QUERY, MEMORY, POINTS, SHAPES

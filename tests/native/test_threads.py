@@ -15,6 +15,7 @@ from tests.support.harness import both_passes, native_calls
 # Large enough to wake seven threads. One head of one example splits its queries between them.
 THREADED = {
     "attention": functools.partial(cases.attention, queries=900, heads=3, channels=24, masked=True),
+    "fused": functools.partial(cases.fused, queries=900, heads=3, channels=24, masked=True),
     "one head": functools.partial(cases.attention, (1,), queries=5000, heads=1, channels=32),
     "strips": functools.partial(
         cases.attention, (1,), shapes=((20, 100),), queries=2000, heads=1, channels=32, points=8

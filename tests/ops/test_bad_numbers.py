@@ -12,6 +12,7 @@ WITH_FLOAT_COORDINATES = {
     "bilinear": cases.attention,
     "discrete": cases.discrete,
     "rounded": cases.geometric,
+    "fused": cases.fused,
     "aggregate": cases.aggregate,
     "conv": lambda: cases.conv(features=4, groups=2),
 }

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdeform as jd
 from benchmarks import measure
+from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
 from tests.support.harness import both_passes, check
 
@@ -33,6 +36,10 @@ SHAPES = {
         attention, shapes=((3, 410),), queries=1230, heads=3, channels=3, points=1, masked=True
     ),
     "folded windows": functools.partial(cases.aggregate, image=(20, 31), heads=7, channels=2),
+    "fused, in parts": functools.partial(cases.fused, queries=3000, channels=16, masked=True),
+    "fused, with folded heads": functools.partial(cases.fused, queries=300, heads=5, channels=3),
+    "fused, by owners": functools.partial(cases.fused, shapes=((20, 31),), queries=300),
+    "fused, on a large map": functools.partial(cases.fused, shapes=((30, 61),), channels=32),
     "a line": functools.partial(attention, shapes=((512,),), queries=900, channels=13),
     "a cubic warp": functools.partial(
         cases.sample, (1,), image=(30, 41), points=(30, 41), channels=2, method="cubic"
@@ -74,6 +81,92 @@ def test_likewise_for_the_gradient_of_the_data_alone_in_float64(name, x64):
     check(case, "native", [case.data], thread_counts=(1, 2, 64))
 
 
+def plans_of(case, threads):
+    """The settings of the forward and the backward pass, each with its kernel's name."""
+    run = both_passes(case, implementation="native")
+    with harness.threads(threads):
+        plans = jd.explain(run, case.cotangent, *case.operands)
+    return [{"kernel": plan.kernel, **plan.settings} for plan in plans]
+
+
+def choices(words):
+    return dict(word.split("=") for word in words.split())
+
+
+# What the cases above are there to reach, at which number of threads.
+BACKWARD_PLANS = [
+    ("few samples on a large map", 2, "kernel=binned_scatter bins=ranges fold=1"),
+    ("few samples of one channel", 2, "kernel=binned_scatter bins=ranges"),
+    ("many samples on a small map", 2, "kernel=parts_scatter packing=shared"),
+    ("an encoder in strips", 2, "kernel=owned_scatter packing=task fold=0"),
+    ("folded heads in strips", 2, "kernel=owned_scatter fold=1"),
+    ("folded windows", 64, "kernel=binned_scatter bins=waves fold=1"),
+    ("fused, in parts", 2, "kernel=parts_scatter fold=0"),
+    ("fused, with folded heads", 2, "kernel=parts_scatter fold=1"),
+    ("fused, by owners", 2, "kernel=owned_scatter"),
+    ("fused, on a large map", 2, "kernel=binned_scatter"),
+    ("siblings", 2, "kernel=owned_scatter"),
+    ("siblings", 64, "kernel=binned_scatter"),
+    ("a convolution", 2, "kernel=convolution scatter=owned"),
+    ("a convolution", 64, "kernel=convolution scatter=binned"),
+]
+
+
+@pytest.mark.parametrize(("name", "threads", "expected"), BACKWARD_PLANS)
+def test_the_cases_reach_the_plans_that_they_are_named_for(name, threads, expected):
+    _, backward = plans_of(SHAPES[name](), threads)
+    assert choices(expected).items() <= backward.items()
+
+
+_sampled = {"queries": 200, "heads": 3, "channels": 20}
+HINTED = {
+    "attention": functools.partial(attention, shapes=((9, 11), (4, 5)), masked=True, **_sampled),
+    "fused": functools.partial(cases.fused, shapes=((9, 11), (4, 5)), **_sampled),
+    "aggregate": functools.partial(cases.aggregate, heads=3, window=(5, 5), softmax=True),
+    "siblings": functools.partial(cases.gather, keys=30, **_sampled),
+    "convolution": functools.partial(conv, image=(9, 11), channels=16),
+}
+SCATTER_HINTS = ["scatter=owned", "scatter=binned", "threads=1"]
+PACKING_HINTS = ["scatter=parts parts=3", "packing=none", "packing=task", "packing=shared"]
+FOLD_HINTS = ["fold=0", "fold=1", "fold=1 scatter=binned", "fold=1 packing=shared"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        *itertools.product(HINTED, SCATTER_HINTS),
+        *itertools.product(["attention", "fused", "aggregate", "siblings"], PACKING_HINTS),
+        *itertools.product(["attention", "fused", "aggregate"], FOLD_HINTS),
+    ],
+)
+def test_a_hint_is_followed_and_gives_the_same_bits_at_any_thread_count(name, hint):
+    case = HINTED[name]()
+    with use_hint(hint):
+        assert choices(hint).items() <= plans_of(case, 2)[1].items()
+        check(case, "native", thread_counts=(1, 2, 5, 64))
+
+
+def test_a_hint_picks_the_instruction_set():
+    case, module = HINTED["fused"](), harness.backend().module
+    for name, result, _ in harness.evaluate(case, "native"):
+        module.use_instruction_set(module.instruction_sets()[-1])
+        with use_hint(f"isa={name}"):
+            assert {plan["isa"] for plan in plans_of(case, 2)} == {name}
+            np.testing.assert_array_equal(case.function(*case.operands), result)
+
+
+@pytest.mark.parametrize(
+    "hint",
+    ["scatter=merged tile=4 isa=sve", "fold packing= =1", "scatter=parts parts=-1", "threads=999"],
+)
+def test_a_hint_that_is_unknown_or_unfit_changes_nothing(hint):
+    case = SHAPES["an encoder in strips"]()
+    expected = plans_of(case, 2)
+    with use_hint(hint):
+        assert plans_of(case, 2) == expected
+
+
 def compile_both(case):
     arguments = jax.device_put((case.cotangent, *case.operands))
     compiled = jax.jit(both_passes(case, implementation="native")).lower(*arguments).compile()
@@ -104,12 +197,18 @@ LARGE = {
 }
 
 
+GREEDY_HINTS = ["scatter=parts parts=32 packing=shared", "scatter=owned packing=task"]
+
+
+@pytest.mark.parametrize(
+    "hint", ["", *(pytest.param(x, marks=pytest.mark.slow) for x in GREEDY_HINTS)]
+)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("name", LARGE)
-def test_scratch_stays_within_twice_the_operands_and_results(name, dtype):
+def test_scratch_stays_within_twice_the_operands_and_results(name, dtype, hint):
     case = LARGE[name]().astype(dtype)
     size = 2 * sum(x.nbytes for x in case.operands) + case.cotangent.nbytes
-    with modelled(2):
+    with modelled(2), use_hint(hint):
         assert 0 < measure.kernel_scratch_bytes(compile_both(case)) <= 2 * size
 
 

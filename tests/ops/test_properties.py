@@ -55,7 +55,7 @@ indexed = {
 
 
 @st.composite
-def attention(draw, rule):
+def attention(draw, rule, fused=False):
     shapes = tuple(draw(st.lists(sides(draw(ranks), 1, 9), min_size=1, max_size=4)))
     points = st.integers(1, 9)
     if rule != "geometric":
@@ -69,6 +69,8 @@ def attention(draw, rule):
         "gap": st.integers(0, 2),
         "integers": st.booleans() if rule == "geometric" else st.just(False),
     }
+    if fused:
+        options["references"] = st.sampled_from(["point", "points", "box", "boxes"])
     return cases.attention(rule=rule, shapes=shapes, **draw(st.fixed_dictionaries(options)))
 
 
@@ -95,9 +97,13 @@ def prelu(draw):
 
 STRATEGIES = {
     **{rule: attention(rule) for rule in ("bilinear", "discrete", "geometric")},
+    "fused": st.one_of(attention(rule, fused=True) for rule in ("bilinear", "discrete")),
     "aggregate": ranks.flatmap(
         lambda rank: st.builds(
-            cases.aggregate, scale=st.sampled_from([1.0, 0.5, 2.0]), **window(rank)
+            cases.aggregate,
+            scale=st.sampled_from([1.0, 0.5, 2.0]),
+            softmax=st.booleans(),
+            **window(rank),
         )
     ),
     "sample": st.builds(

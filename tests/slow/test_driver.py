@@ -72,9 +72,7 @@ def run_in(command, threads, reports, call):
     items += [attribute(*pair) for pair in call.config().items()]
     *op, direction, _ = call.target.split("_")[2:]
     arguments = ["_".join(op), str(DIRECTIONS.index(direction)), str(threads)]
-    done = subprocess.run(
-        [*command, *arguments], input=b"".join(items), capture_output=True
-    )
+    done = subprocess.run([*command, *arguments], input=b"".join(items), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     reports.append(done.stderr.decode().split())
     results, offset = [], 0
