@@ -25,7 +25,7 @@ namespace jaxdeform {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-// Python refuses a module of another revision than its own, in jaxdeform/_core/backends.py. Raise
+// Python refuses a module whose revision is not the one in jaxdeform/_core/backends.py. Raise
 // both whenever it comes to rely on something new: a target, an operand or a corrected result.
 constexpr int kRevision = 6;
 

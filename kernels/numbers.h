@@ -28,7 +28,7 @@
 
 namespace jaxdeform {
 
-// Storage only: the vendors' own 16-bit types differ, and no arithmetic happens in 16 bits.
+// Storage only: the vendors' 16-bit types differ, and no arithmetic happens in 16 bits.
 struct Float16 {
   uint16_t bits;
 };

@@ -25,7 +25,7 @@ enum class Direction { kForward, kTangent, kBackward };
 enum class VectorPer {
   kQuery,    // Its samples are summed.
   kSample,   // Nothing is summed: the vectors are a convolution's columns.
-  kSibling,  // Four siblings read the same rows, each with its own weights.
+  kSibling,  // Four siblings read the same rows, each with different weights.
 };
 
 JD_INLINE constexpr int SiblingsOf(VectorPer vector_per) {

@@ -30,7 +30,8 @@ class Lookahead {
     Address first;
     int64_t stride, bytes;
   };
-  // Coordinates, weights, the gradients or tangents of both, and four siblings' vectors.
+  // Coordinates, weights, the gradients or tangents of both, and either four siblings' vectors or
+  // one vector and the references.
   Pieces pieces_[8];
   int size_ = 0;
 };

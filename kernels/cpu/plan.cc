@@ -43,7 +43,7 @@ class Planner {
   Plan WithoutScatter() const { return {Tasks(problem_, PartsForBalance(), threads_)}; }
 
   Plan WithScatter(bool wants_dots) {
-    // Tasks keep to one example, so none can own a gradient that several examples share.
+    // Tasks keep to one example, so none can sum a gradient that several examples share.
     if (problem_.derivative_example) {
       if (!CanBin()) throw std::invalid_argument("a shared data_grad takes under 2^32 vectors");
       return Binned();
@@ -114,7 +114,8 @@ class Planner {
     return pays ? Max(parts, 1) : 1;
   }
 
-  // The same under the hint, if the parts' sums leave half of the scratch allowance.
+  // The same under the hint, if the parts' sums leave half of the scratch allowance. Each part
+  // costs a sweep over the sums, so a hint that gives no number gets the fewest.
   int64_t HintedParts() const {
     const int64_t usual = PartsForScatter();
     const std::string_view scatter = hint_.Word("scatter");

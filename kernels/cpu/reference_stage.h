@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/locator.h"
+#include "kernels/cpu/walk.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
@@ -111,13 +113,18 @@ class ReferenceStage {
                                        int64_t head, A* partial_sums) {
     A* const gradient = planes.coordinates_gradient;
     if (partial_sums) {
-      A* const sums = partial_sums + head * all_queries_ * length_;
-      for (const int64_t query : queries) std::fill_n(sums + query * length_, length_, A{});
-      Collect(queries, sums, [=](int64_t i, int64_t) { return gradient[i]; });
+      A* const sums = staged_.data();
+      const int64_t count = queries.size();
+      std::fill_n(sums, count * length_, A{});
+      Collect(count, sums, [=](int64_t i, int64_t) { return gradient[i]; });
       if (references_.are_boxes) {
-        Collect(queries, sums + rank_, [&](int64_t i, int64_t element) {
+        Collect(count, sums + rank_, [&](int64_t i, int64_t element) {
           return Chain(gradient[i], offsets_[i] * scales_[element]);
         });
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        A* const to = partial_sums + (head * all_queries_ + queries[i]) * length_;
+        Copy<A>(sums + i * length_, to, length_);
       }
     }
     const A* const steps = steps_;
@@ -139,6 +146,9 @@ class ReferenceStage {
     A* const staged = staged_.data();
     const int64_t length = length_, elements = elements_, count = queries.size();
     VisitFloats(array, [&](const auto* from) {
+      if (folds_.value() == 1 && AreConsecutive(queries)) {
+        return Copy<A>(from + queries[0] * length, staged, count * length);
+      }
       for (int64_t i = 0; i < count; ++i) {
         int64_t query = queries[i];
         Copy<A>(from + folds_.Divide(query) * length, staged + i * length, length);
@@ -163,15 +173,11 @@ class ReferenceStage {
   // The transpose of spreading. Consecutive additions go to different queries, so that none waits
   // for the store of the one before.
   template <typename Term>
-  JD_INLINE void Collect(const std::vector<int64_t>& queries, A* sums, Term term) const {
+  JD_INLINE void Collect(int64_t queries, A* sums, Term term) const {
     const int64_t length = length_, elements = elements_;
     for (int64_t element = 0; element < elements; ++element) {
       A* const to = sums + sources_.data()[element];
-      int64_t i = element;
-      for (const int64_t query : queries) {
-        to[query * length] += term(i, element);
-        i += elements;
-      }
+      for (int64_t i = 0; i < queries; ++i) to[i * length] += term(i * elements + element, element);
     }
   }
 
@@ -181,7 +187,7 @@ class ReferenceStage {
   const Divisor folds_;
   const int64_t rank_, elements_, length_, all_queries_;
   Buffer<int32_t> sources_;  // Where each element's centre lies in its query's references.
-  Buffer<A> staged_;         // [queries][length]: the references in the wide type.
+  Buffer<A> staged_;         // [queries][length]: the references, or their gradient.
   Buffer<A> planes_;
   A *offsets_, *centres_, *steps_, *centres_tangent_, *steps_tangent_;
   A* scales_;  // Of each element of one query, from a box's size to its step.

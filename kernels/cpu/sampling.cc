@@ -125,7 +125,7 @@ class Backward {
     const bool in_place = results_.data.dtype == kDTypeOf<A>;
     Bins<A> bins(pass_.plan.binning, rows, channels, threads_.count());
     FillBins(bins, 0, tasks_.count());
-    // Threads keep to huge pages of their own, where there are enough to go round.
+    // Threads keep to separate huge pages, where there are enough to go round.
     const int64_t shares =
         Min(bins.count(), Max(results_.data.bytes() >> 22, 2 * threads_.count()));
     threads_.ForEach(shares, [&](int64_t share, int id) {

@@ -111,7 +111,7 @@ struct Simd {
   template <typename T>
   static JD_INLINE auto Load(const T* from) {
     if constexpr (std::is_same_v<T, int32_t>) {
-#if defined(__AVX2__)  // GCC would widen each half of the vector on its own.
+#if defined(__AVX2__)  // GCC would widen each half of the vector separately.
       if constexpr (kLanes == 4 && sizeof(A) == 8)
         return Index(_mm256_cvtepi32_epi64(__m128i(LoadRaw(from))));
 #endif
@@ -279,7 +279,7 @@ struct Simd {
   static JD_INLINE Of<float> Widen(const T* from) {
     const Of<uint16_t> bits = LoadRaw(&from->bits);
     if constexpr (std::is_same_v<T, BFloat16>) {
-#if defined(__AVX2__)  // GCC would widen each half of the vector on its own.
+#if defined(__AVX2__)  // GCC would widen each half of the vector separately.
       if constexpr (kLanes == 8) {
         return BitCast<Of<float>>(
             _mm256_slli_epi32(_mm256_cvtepu16_epi32(BitCast<__m128i>(bits)), 16));
@@ -324,7 +324,7 @@ struct Simd {
   }
 };
 
-// Convert, with the processor's own instructions for float16.
+// Convert, with the processor's instructions for float16.
 template <typename To, typename From>
 JD_INLINE To ConvertOne(From x) {
 #if defined(__AVX2__)

@@ -154,6 +154,8 @@ class Tile {
     for (const Array array : {problem_.coordinates, results.coordinates, tangents_.coordinates}) {
       lookahead.Add(array, rank * first, rank * stride, rank * count);
     }
+    const int64_t length = problem_.references.Length();
+    lookahead.Add(problem_.references.array, next_query_ * length, length, length);
     return lookahead;
   }
 
