@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,11 +22,6 @@ from jaxdeform._core.tuning import warn_of_skipped
 XLA = "xla"
 
 _UNSUPPORTED = Backend(None, why_missing='this platform has no kernels. Use implementation="xla"')
-
-
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """The context in which passes are traced. Their shardings are settled by then."""
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def require_deterministic_xla(name: str, platform: str | None) -> None:
@@ -99,6 +94,14 @@ class Lowering:
             return jax.local_devices(backend=self.platform)[0] if self.platform else None
         except RuntimeError:
             return None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """The context for `run`: shardings are settled, so no mesh, and float64 if needed."""
+        needs_x64 = jax.enable_x64.value or any(x.dtype == "float64" for x in self.types)
+        no_mesh = jax.sharding.AbstractMesh((), ())
+        with jax.sharding.use_abstract_mesh(no_mesh), jax.enable_x64(needs_x64):
+            yield
 
     def choose(self) -> str:
         """The hint for the native calls, or `XLA`."""
@@ -177,7 +180,7 @@ class Lowering:
     def plans(self, choice: str) -> list[tuple[Call, dict[str, Any]]]:
         """Each native call that the pass makes, with the plan that its handler would follow."""
         calls: list[Call] = []
-        with without_mesh():
+        with self.tracing():
             bare = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.types]
             jax.eval_shape(lambda *arrays: self.run(choice, *arrays, log=calls), *bare)
         if not self.backend.is_gpu:

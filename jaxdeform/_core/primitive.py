@@ -18,7 +18,7 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from jaxdeform._core import passes, sharding
 from jaxdeform._core.backends import BACKENDS
-from jaxdeform._core.lowering import Lowering, require_deterministic_xla, without_mesh
+from jaxdeform._core.lowering import Lowering, require_deterministic_xla
 from jaxdeform._core.op import Op
 from jaxdeform._core.passes import Pass
 from jaxdeform._core.settings import Settings
@@ -97,7 +97,7 @@ def _lower(
         [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     )
-    with without_mesh():
+    with lowering.tracing():
         results = mlir.lower_fun(run)(ctx.replace(avals_in=bare_in, avals_out=bare_out), *arrays)
     return [
         lower_with_sharding_in_types(ctx, x, aval)

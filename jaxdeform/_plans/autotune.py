@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,8 +47,11 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):  # It may be left from an unrelated failure.
             array.block_until_ready()
-    with jax.disable_jit(False):
-        return Tuning(_tune(*recorded) for recorded in recorder.close())
+    entries = []
+    for lowering, arrays in recorder.close():
+        with jax.disable_jit(False), jax.set_mesh(None), lowering.tracing():
+            entries.append(_tune(lowering, arrays))
+    return Tuning(entries)
 
 
 class _Recorder:
@@ -103,8 +106,7 @@ class _Race:
     def __init__(self, lowering: Lowering, arrays: list[np.ndarray]) -> None:
         types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in arrays)
         self._lowering = dataclasses.replace(lowering, devices=1, types=types)
-        with self._context():
-            self._arrays = jax.device_put(arrays, lowering.device)
+        self._arrays = jax.device_put(arrays, lowering.device)
         self.default = self._compile("")
         self._expected = jax.device_get(self.default())
 
@@ -138,12 +140,5 @@ class _Race:
         return run if agrees else None
 
     def _compile(self, choice: str) -> timing.Run:
-        with self._context():
-            lowered = jax.jit(functools.partial(self._lowering.run, choice)).lower(*self._arrays)
-            return functools.partial(lowered.compile(), *self._arrays)
-
-    @contextlib.contextmanager
-    def _context(self) -> Iterator[None]:
-        has_float64 = any(x.dtype == np.float64 for x in self._lowering.types)
-        with jax.set_mesh(None), jax.enable_x64(has_float64):
-            yield
+        lowered = jax.jit(functools.partial(self._lowering.run, choice)).lower(*self._arrays)
+        return functools.partial(lowered.compile(), *self._arrays)
