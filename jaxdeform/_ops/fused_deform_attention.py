@@ -70,8 +70,13 @@ def fused_deform_attention(
     """
     check = Checks("fused_deform_attention")
     return attend(
-        *(check, Settings.resolve(check, implementation, deterministic_grad)),
-        *(value, spatial_shapes, reference_points, offsets, logits),
+        check,
+        Settings.resolve(check, implementation, deterministic_grad),
+        value,
+        spatial_shapes,
+        reference_points,
+        offsets,
+        logits,
         offset_scale=offset_scale,
         level_start_index=level_start_index,
         points_per_level=points_per_level,
@@ -99,8 +104,14 @@ def attend(
     """The op as the layer calls it, whose references may be so many `anchors`."""
     interpolates = check.method("method", method, METHODS) == "bilinear"
     arguments, known = levels.check_arguments(
-        *(check, value, spatial_shapes, level_start_index),
-        *(check.floats("offsets", offsets), logits, query_mask, points_per_level),
+        check,
+        value,
+        spatial_shapes,
+        level_start_index,
+        check.floats("offsets", offsets),
+        logits,
+        query_mask,
+        points_per_level,
         interpolates=interpolates,
         is_fused=True,
     )

@@ -162,12 +162,19 @@ class DCNv3(_Aggregation):
         offsets, logits = dcn_windows(
             split_last(self.offset(guide), self.groups, self._taps, 2),
             split_last(self.mask(guide), self.groups, self._taps),
-            *(self.kernel_size, self.offset_scale),
+            self.kernel_size,
+            self.offset_scale,
             unused=-jnp.inf,
         )
         aggregated = aggregate(
-            *(self._settings, value, offsets, logits),
-            *(self.strides, self._padding, self.dilation, self.offset_scale),
+            self._settings,
+            value,
+            offsets,
+            logits,
+            self.strides,
+            self._padding,
+            self.dilation,
+            self.offset_scale,
             softmax=True,
         )
         return self.output_proj(self._blend(aggregated, value, guide))

@@ -156,9 +156,13 @@ class DeformAttention(PyramidAttention):
         sizes: Sizes = {}
         query = self._query(query, query_mask, sizes)
         heads = attend(
-            *(self._check, self._settings),
-            *(self._value(memory, memory_mask, sizes), self._shapes(spatial_shapes)),
-            *(reference_points, self._offsets(query), self._logits(query)),
+            self._check,
+            self._settings,
+            self._value(memory, memory_mask, sizes),
+            self._shapes(spatial_shapes),
+            reference_points,
+            self._offsets(query),
+            self._logits(query),
             offset_scale=self.offset_scale,
             level_start_index=level_start_index,
             points_per_level=self.num_points,

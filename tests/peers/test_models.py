@@ -85,7 +85,7 @@ def test_one_compiled_encoder_step_matches_on_two_level_tables():
         ]
         arguments = (state, *arrays, jnp.array(shapes), pyramid.valid_ratios(masks))
         compiled = compiled or jax.jit(step).lower(*arguments).compile()
-        assert native_calls(compiled.as_text()).count("deform_attention_backward") == 2
+        assert native_calls(compiled.as_text()).count("fused_deform_attention_backward") == 2
         result, gradients, x_gradient = compiled(*arguments)
 
         assert_close(result[:, :keys], expected.detach().numpy(), 1e-4)
