@@ -155,10 +155,14 @@ def attention(
     return Workload(op, operands, 2**rank * weights.size * channels, peers)
 
 
-def fused(dtype: Any, local: bool, *, batch: int = 2, queries: int | None = None) -> Workload:
+def fused(
+    dtype: Any, local: bool, *, batch: int = 2, queries: int | None = None, levels: Levels = LEVELS
+) -> Workload:
     """The samples of `attention`, as offsets from each query's reference point on every level."""
-    value, locations, weights = attention(dtype, local, batch=batch, queries=queries).operands
-    sides = np.array(LEVELS, np.float32)[:, None, ::-1]
+    value, locations, weights = attention(
+        dtype, local, batch=batch, queries=queries, levels=levels
+    ).operands
+    sides = np.array(levels, np.float32)[:, None, ::-1]
     # Pixel centres, and offsets that no dtype rounds onto a kink.
     references = (np.round(locations.mean((2, 4)) * sides[:, 0]) + 0.5) / sides[:, 0]
     offsets = np.floor(8 * (locations - references[:, :, None, :, None]) * sides) / 8 + 1 / 16
@@ -166,11 +170,11 @@ def fused(dtype: Any, local: bool, *, batch: int = 2, queries: int | None = None
     def unfused(value: Any, references: Any, offsets: Any, logits: Any) -> jax.Array:
         by_head = logits.reshape(*logits.shape[:-2], -1).astype(np.float32)
         weights = jax.nn.softmax(by_head).reshape(logits.shape)
-        locations = jd.pyramid.sampling_locations(references, offsets, LEVELS)
-        return jd.deform_attention(value, LEVELS, locations, weights, implementation="native")
+        locations = jd.pyramid.sampling_locations(references, offsets, levels)
+        return jd.deform_attention(value, levels, locations, weights, implementation="native")
 
     return Workload(
-        lambda value, *rest, **options: jd.fused_deform_attention(value, LEVELS, *rest, **options),
+        lambda value, *rest, **options: jd.fused_deform_attention(value, levels, *rest, **options),
         (value, references, offsets.astype(dtype), normal(*weights.shape).astype(dtype)),
         4 * weights.size * value.shape[-1],
         {"unfused": functools.partial(from_jax, unfused)},

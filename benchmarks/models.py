@@ -136,7 +136,7 @@ def encoder_step() -> Iterator[str]:
     outputs = [np.array(step()[:2]) for step in steps.values()]
     np.testing.assert_allclose(outputs, [outputs[0]] * len(outputs), rtol=2e-2)
 
-    op = ops.ours(attention.attention(np.dtype("float32"), True, batch=1, levels=_LEVELS))
+    op = ops.ours(attention.fused(np.dtype("float32"), True, batch=1, levels=_LEVELS))
     assert op.both is not None
     times = measure.race(steps | {"op": op.both}, rounds=2)
     part = _DEPTH * times.pop("op") / times["native"]
@@ -145,4 +145,4 @@ def encoder_step() -> Iterator[str]:
     for name, time in times.items():
         yield f"| {name} | {time:.0f} | {time / times['native']:.2f} |"
     yield ""
-    yield f"Timed alone, the six `deform_attention` calls take {part:.0%} of the native step."
+    yield f"Timed alone, the six attention calls take {part:.0%} of the native step."

@@ -31,7 +31,7 @@ def _apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:
     layouts = [operand.axes for operand in op.operands]
     splits = op.splits(op.sizes(operands))
     result = sharding.map_shards(run, operands, layouts, f"... {op.result_axes}", splits)
-    return name_result(result, op.name)
+    return name_result(result, op.name, *op.other_checkpoint_names)
 
 
 def apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:

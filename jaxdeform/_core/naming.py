@@ -15,27 +15,27 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxdeform._core import tracing
 
 
-def name_result(result: jax.Array, name: str) -> jax.Array:
-    """Lets a policy save one op's results by `name`, or those of all ops by "jaxdeform"."""
+def name_result(result: jax.Array, *names: str) -> jax.Array:
+    """Lets a policy save one op's results by any of `names`, or those of all ops by "jaxdeform"."""
     if tracing.portable.value:
         return result
     if getattr(jax.config, "jax_remat3", True):
-        return named_p.bind(result, _with_names(result, name))
-    return _name_when_differentiated(result, name)
+        return named_p.bind(result, _with_names(result, names))
+    return _name_when_differentiated(result, names)
 
 
-def _with_names(result: jax.Array, name: str) -> jax.Array:
-    return checkpoint_name(checkpoint_name(result, name), "jaxdeform")
+def _with_names(result: jax.Array, names: tuple[str, ...]) -> jax.Array:
+    return functools.reduce(checkpoint_name, (*names, "jaxdeform"), result)
 
 
 # By default, JAX applies a checkpoint policy after differentiating. It is then enough to name the
 # result in the JVP rule, and an undifferentiated function contains no names.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _name_when_differentiated(result: jax.Array, name: str) -> jax.Array:
+def _name_when_differentiated(result: jax.Array, names: tuple[str, ...]) -> jax.Array:
     return result
 
 
-_name_when_differentiated.defjvp(lambda name, x, tangent: (_with_names(x[0], name), tangent[0]))
+_name_when_differentiated.defjvp(lambda names, x, tangent: (_with_names(x[0], names), tangent[0]))
 
 
 def _batch(arrays: Any, dims: Any) -> tuple[jax.Array, int]:

@@ -46,6 +46,8 @@ class Op(abc.ABC):
 
     # The stem of the native targets.
     name: ClassVar[str]
+    # A `jax.checkpoint` policy can save the result by `name`, or by one of these.
+    other_checkpoint_names: ClassVar[tuple[str, ...]] = ()
     # The XLA form of such an op is left whole, for XLA to fuse with its neighbours.
     is_elementwise: ClassVar[bool] = False
 

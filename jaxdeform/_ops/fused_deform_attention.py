@@ -144,6 +144,8 @@ class FusedDeformAttention(DeformAttention):
     placement: Placement
 
     name = "fused_deform_attention"
+    # Policies use this name for the layer's attention, whichever op computes it.
+    other_checkpoint_names = ("deform_attention",)
 
     @property
     def attributes(self) -> dict[str, Attribute]:

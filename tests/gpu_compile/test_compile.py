@@ -228,6 +228,8 @@ def test_an_encoders_training_step(cards):
         donate_argnums=(0, 1),
     )
     assert_sound(program)
-    passes = ["deform_attention_backward"] * depth + ["deform_attention_forward"] * depth
+    passes = ["fused_deform_attention_backward"] * depth + [
+        "fused_deform_attention_forward"
+    ] * depth
     assert sorted(native_calls(program.text)) == passes
     assert collectives(program.text) == ({"all-reduce"} if cards > 1 else set())

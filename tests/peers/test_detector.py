@@ -79,7 +79,7 @@ def test_the_detector_matches_in_logits_boxes_and_gradients(refine, tmp_path):
 
     batch = padded_batch()
     step = jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(parameters, *batch).compile()
-    assert native_calls(step.as_text()).count("deform_attention_backward") == 3
+    assert native_calls(step.as_text()).count("fused_deform_attention_backward") == 3
     (value, found), gradients = step(parameters, *batch)
     expected = run_theirs(theirs, *batch)
     expected.loss.backward()

@@ -279,6 +279,10 @@ def test_a_checkpoint_policy_saves_results_by_name(name, names):
     check_policy(name, name if names == "the op's" else names)
 
 
+def test_a_policy_for_attention_also_saves_the_fused_op_that_the_layer_calls():
+    check_policy("fused_deform_attention", "deform_attention")
+
+
 def check_policy(name, names):
     function, floats = of_floats(OPS[name]())
     policy = jax.checkpoint_policies.save_only_these_names(names)
