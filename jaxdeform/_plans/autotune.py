@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -58,25 +58,26 @@ class _Recorder:
     """Adds a callback to each pass that is lowered, and keeps the first operands that it gets."""
 
     def __init__(self) -> None:
-        self._passes: dict[str, tuple[Lowering, list[np.ndarray]]] | None = {}
+        self._passes: dict[str, tuple[Lowering, Sequence[jax.Array]]] | None = {}
 
     def __call__(self, lowering: Lowering, *arrays: jax.Array) -> list[Any]:
         key = json.dumps([lowering.platform, lowering.signature()])
 
-        def keep(*values: Any) -> None:
-            if self._passes is not None and key not in self._passes:
-                # These must be copies, since XLA reuses the buffers. Outside the user's
-                # `enable_x64` context, a callback gets float64 as float32.
-                copies = [np.array(x, t.dtype) for x, t in zip(values, lowering.types, strict=True)]
-                self._passes[key] = lowering, copies
+        def keep(*values: jax.Array) -> None:
+            # Don't read them here. That waits for XLA's thread pool, which may be running only us.
+            if self._passes is not None:
+                self._passes.setdefault(key, (lowering, values))
 
         sharding.visit_shards(functools.partial(jax.debug.callback, keep), arrays)
         return []
 
-    def close(self) -> list[tuple[Lowering, list[np.ndarray]]]:
+    def close(self) -> Iterator[tuple[Lowering, list[np.ndarray]]]:
         """Hands over the operands, so that `jit`'s caches, which hold the recorder, do not."""
         passes, self._passes = self._passes or {}, None
-        return list(passes.values())
+        for lowering, values in passes.values():
+            # Outside the user's `enable_x64` context, a callback gets float64 as float32.
+            pairs = zip(jax.device_get(values), lowering.types, strict=True)
+            yield lowering, [np.asarray(x, aval.dtype) for x, aval in pairs]
 
 
 def _tune(lowering: Lowering, arrays: list[np.ndarray]) -> Entry:

@@ -14,7 +14,7 @@ import jaxdeform as jd
 from jaxdeform._core import lowering
 from jaxdeform._plans import autotune, timing
 from tests.sharding.test_data_parallel import place
-from tests.support import cases, harness
+from tests.support import cases, harness, processes
 from tests.support.harness import assert_matches_oracle, both_passes, native_calls
 
 CASE = cases.attention(queries=300)
@@ -133,6 +133,20 @@ def test_the_function_runs_once_and_its_real_operands_are_raced(monkeypatch):
     assert len(runs) == len(raced) == 1
     np.testing.assert_array_equal(raced[0][0], 6 * x)
     assert "callback" not in step.lower(x).as_text()
+
+
+def test_large_operands_are_recorded_on_a_pool_of_one_thread():
+    """A callback that waited for its arguments would wait for the thread that it occupies."""
+    code = """
+import faulthandler, jax, numpy as np, jaxdeform as jd
+from jaxdeform._plans import autotune
+faulthandler.dump_traceback_later(60, exit=True)
+x, raced = np.arange(-2**20, 0, dtype=np.float32), []
+autotune._tune, autotune.Tuning = lambda _, arrays: raced.append(arrays), list
+jd.autotune(jax.jit(lambda x: jax.lax.fori_loop(0, 9, lambda _, x: jd.prelu(x, 0.5), 2 * x)), x)
+np.testing.assert_array_equal(raced[0][0], 2 * x)
+"""
+    processes.output(processes.python("-c", code, PJRT_NPROC="1", JAX_PLATFORMS="cpu"))
 
 
 @pytest.mark.parametrize(
