@@ -143,7 +143,9 @@ FOLD_HINTS = ["fold=0", "fold=1", "fold=1 scatter=binned", "fold=1 packing=share
 def test_a_hint_is_followed_and_gives_the_same_bits_at_any_thread_count(name, hint):
     case = HINTED[name]()
     with use_hint(hint):
-        assert choices(hint).items() <= plans_of(case, 2)[1].items()
+        forward, backward = plans_of(case, 2)
+        assert choices(hint).items() <= backward.items()
+        assert choices(hint).items() <= (backward | forward).items()
         check(case, "native", thread_counts=(1, 2, 5, 64))
 
 
