@@ -144,7 +144,11 @@ faulthandler.dump_traceback_later(60, exit=True)
 x, raced = np.arange(-2**20, 0, dtype=np.float32), []
 autotune._tune, autotune.Tuning = lambda _, arrays: raced.append(arrays), list
 jd.autotune(jax.jit(lambda x: jax.lax.fori_loop(0, 9, lambda _, x: jd.prelu(x, 0.5), 2 * x)), x)
-np.testing.assert_array_equal(raced[0][0], 2 * x)
+np.testing.assert_array_equal(raced.pop()[0], 2 * x)  # Although XLA has reused that buffer.
+rng = np.random.default_rng(0)
+image, points = rng.random((300, 300, 3), np.float32), 300 * rng.random((1 << 17, 2), np.float32)
+jd.autotune(jax.value_and_grad(lambda x: jd.sample(x, points).sum()), image)
+assert [np.array_equal(arrays[1], points) for arrays in raced] == [True, True]
 """
     processes.output(processes.python("-c", code, PJRT_NPROC="1", JAX_PLATFORMS="cpu"))
 
