@@ -52,7 +52,7 @@ def _pull_back(
 
         return jax.vjp(forward, *(arrays[i] for i in wanted))[1](cotangent)
 
-    # The forward pass has run already, and outside `jit` nothing else would drop this second one.
+    # `vjp` runs the forward pass again. Remove it here, since outside `jit` nothing else would.
     traced = jax.make_jaxpr(gradients)(cotangent, *operands)
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(wanted), instantiate=True)
     return jax.core.eval_jaxpr(live, [], cotangent, *operands)
@@ -98,7 +98,7 @@ def _transpose(cotangents: Any, *arrays: Any, op: Op, pass_: Pass, settings: Set
             raise ValueError(
                 f"{op.name}: only a linear function has a transpose, got one of {names}"
             )
-        # The gradient of a linear operand is the same wherever it is taken.
+        # A linear operand's gradient does not depend on its value, so zeros can stand for it.
         operands[linear[0]] = ad.zeros_like_aval(arrays[linear[0]].aval)
         results = _pull_back(op, settings, operands, tuple(linear), *cotangents)
     elif pass_.direction == "tangent":

@@ -17,7 +17,7 @@ from jaxdeform._core.runs import Runs
 
 
 def run_pass(*arrays: Any, caller: Caller, parts: Shape, op: Op, pass_: Pass) -> list[jax.Array]:
-    """`parts` holds the most parts into which XLA may cut each batch axis."""
+    """`parts` gives, for each batch axis, the most shards that XLA may split it into."""
     types = passes.result_types(*map(jax.typeof, arrays), op=op, pass_=pass_)
     if passes.is_empty([*arrays, *types]):
         return [jnp.zeros(t.shape, t.dtype) for t in types]
@@ -51,8 +51,8 @@ def run_pass(*arrays: Any, caller: Caller, parts: Shape, op: Op, pass_: Pass) ->
 class _Fold:
     """Turns examples that share the data into one example with all of their queries.
 
-    That needs them to share the data's derivative and the shared operands too. Along any other
-    axis that the data lacks, the kernels broadcast it themselves.
+    This is possible only if they also share the data's derivative and the shared operands. Along
+    any other batch axis that the data lacks, the kernels broadcast the data themselves.
     """
 
     op: Op
@@ -72,7 +72,7 @@ class _Fold:
         return cls(op, runs, is_sharded=math.prod(parts) > 1)
 
     def queries(self, x: jax.Array) -> jax.Array:
-        """`[*batch, Q, ...]` as `[*blocks, length of a run * Q, ...]`."""
+        """Reshapes `[*batch, Q, ...]` to `[*blocks, length of a run * Q, ...]`."""
         if self.runs.blocks == self.runs.batch:
             return x
         queries, *rest = x.shape[len(self.runs.batch) :]
@@ -89,7 +89,7 @@ class _Fold:
         }
 
     def data_gradient(self, caller: Caller, shape: Shape, data: jax.Array) -> jax.ShapeDtypeStruct:
-        """The type in which the kernels give a gradient that is to end up with `shape`."""
+        """The type of the kernels' data gradient, which is afterwards summed to `shape`."""
         batch, axes = shape[: len(caller.batch)], data.shape[len(caller.batch) :]
         # Examples cannot add to one gradient from several devices, or in a fixed order on a GPU.
         if batch != caller.batch and (self.is_sharded or caller.deterministic):

@@ -1,4 +1,4 @@
-"""What the plumbing needs to know about an op."""
+"""The base class of all ops: what the primitive and its rules need to know about one."""
 
 import abc
 import dataclasses
@@ -58,21 +58,21 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def plain(self, buffers: Buffers) -> jax.Array:
-        """The op in plain JAX."""
+        """The XLA form: computes the result in plain JAX."""
 
     @abc.abstractmethod
     def forward(self, caller: Caller, buffers: Buffers) -> jax.Array:
-        """The op by native calls."""
+        """Computes the result with native calls."""
 
     @abc.abstractmethod
     def backward(
         self, caller: Caller, buffers: Buffers, cotangent: jax.Array, wanted: Types
     ) -> Buffers:
-        """The gradients by native calls. `wanted` has the role and the type of each."""
+        """Computes gradients with native calls. `wanted` gives the role and the type of each."""
 
     @abc.abstractmethod
     def tangent(self, caller: Caller, buffers: Buffers, tangents: Buffers) -> jax.Array:
-        """The result's tangent from those of one or more operands, by native calls."""
+        """Computes the result's tangent with native calls, from one or more operands' tangents."""
 
     @abc.abstractmethod
     def splits(self, sizes: Sizes) -> list[Split]:

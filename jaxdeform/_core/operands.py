@@ -50,7 +50,7 @@ class Operand(NamedTuple):
 
 
 def product_of(axes: str) -> str:
-    """The name of the one axis that `axes` merge into."""
+    """The name of the axis that results from merging `axes`."""
     return "*".join(axes.split()) or "1"
 
 
@@ -78,7 +78,7 @@ class Arguments:
         self._taken: dict[str, jax.Array] = {}
 
     def take(self, **arrays: object) -> None:
-        """Of two arrays that disagree, the later is blamed."""
+        """Checks and keeps these arrays. If two disagree, the error names the later one."""
         for name, x in arrays.items():
             operand = self._declared[name]
             self._taken[name] = getattr(self._check, operand.kind)(name, x)
@@ -89,7 +89,7 @@ class Arguments:
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        """Those that were given, in the order of their declarations."""
+        """The operands that were given, in the order of their declarations."""
         return tuple(operand for name, operand in self._declared.items() if name in self._taken)
 
     @property

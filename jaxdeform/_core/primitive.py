@@ -1,7 +1,7 @@
 """The one primitive behind every op, with its rules for batching, dead code and lowering.
 
-`jax.interpreters` is outside JAX's compatibility policy. Only this module, `derivatives`, `naming`
-and `caller` use it.
+`jax.interpreters` is outside JAX's compatibility policy. Only this module, `derivatives`, `naming`,
+`caller` and `explain` use it.
 """
 
 import dataclasses
@@ -47,9 +47,10 @@ def _batch(
     if all(dim is None for dim in dims):
         results = op_p.bind(*arrays, op=op, pass_=pass_, settings=settings)
         return results, [None] * len(results)
-    # The operand that each array is, or is the tangent of.
+    # For each array, the position of the operand that it is, or whose tangent it is.
     owners = [*range(len(op.operands)), *(pass_.tangents or [None])]
-    # A shared operand and its tangent keep one shape. Sampled data and its tangent need not.
+    # A shared operand must have the same shape as its tangent, so it keeps size 1 only if neither
+    # is mapped. Sampled data and its tangent may differ.
     shared = set(op.shared) - {i for i, dim in zip(owners, dims, strict=False) if dim is not None}
     arrays = [
         x[None]

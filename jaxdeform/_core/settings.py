@@ -84,7 +84,7 @@ _FLAG = re.compile(r"""\s*(-[\w-]*)(?:=(?:"((?:\\.|[^"\\])*)"?|'([^']*)'?|(\S*))
 
 
 def _xla_flags() -> dict[str, str]:
-    """XLA_FLAGS holds flags, or the name of a file of them. Of a repeated flag, the last counts."""
+    """XLA_FLAGS holds flags, or the name of a file of them. A repeated flag's last value wins."""
     text = os.environ.get("XLA_FLAGS", "")
     if text.strip() and not text.lstrip().startswith("-"):
         text = Path(text).read_text()

@@ -151,7 +151,7 @@ class _Layout:
         slope = slope.reshape(*slope.shape[: len(caller.batch)], channels)
         # An export with a symbolic batch may be called on any number of devices.
         if caller.devices == 1 and is_static(*caller.batch) and slope.size == channels:
-            # One long example, or small ones would have as many slope sums as elements.
+            # Merge the examples. Small ones would otherwise have a slope sum for each element.
             caller, slope = dataclasses.replace(caller, batch=()), slope.reshape(channels)
         example = x.shape[len(caller.batch) :]
         if op.channel_axis is None:
@@ -162,7 +162,8 @@ class _Layout:
                 math.prod(example[op.channel_axis :][1:]),
             )
 
-        # Runs too short to fill vectors become longer rows of channels, with the slopes repeated.
+        # If a channel's runs are too short to fill a vector, treat them as more channels, and
+        # repeat the slopes to match.
         copies = repeats = 1
         if isinstance(inner, int) and inner < 16:
             repeats, inner = inner, 1

@@ -28,7 +28,7 @@ class Plan:
       backend: `"cpu"`, `"cuda"` or `"rocm"`.
       kernel: the kernel that will run, or `"xla"` for the XLA form.
       settings: the planner's other choices, such as its tile or its vector width.
-      workspace_bytes: the scratch memory that the kernel uses.
+      workspace_bytes: the scratch memory that XLA allocates for the kernel. A CPU needs none.
       note: why a faster kernel was refused, or `""`.
     """
 

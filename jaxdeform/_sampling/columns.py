@@ -29,8 +29,12 @@ def chunk_bytes(caller: Caller) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`features[..., Q, F] = columns[..., Q, K, C] * kernel[..., K, C / groups, F]`, and its two
-    transposes. Sums are wide, and the kernel's batch axes of size 1 are broadcast."""
+    """The convolution's matrix product, and its two transposes.
+
+        features[..., Q, F] = columns[..., Q, K, C] * kernel[..., K, C / groups, F]
+
+    It accumulates in float32 or wider, and broadcasts the kernel's batch axes of size 1.
+    """
 
     groups: int
     precision: jax.lax.PrecisionLike
@@ -83,7 +87,7 @@ def product_rule(kernel: jax.Array, tangents: Buffers) -> list[tuple[Buffers, ja
 
 @dataclasses.dataclass(frozen=True)
 class ColumnChunks:
-    """The passes, over chunks of output pixels. Looping over a sharded batch would gather it."""
+    """Runs a pass in chunks of output pixels. Chunks of examples would gather a sharded batch."""
 
     caller: Caller
     window: Window
@@ -161,10 +165,10 @@ class ColumnChunks:
 
     @property
     def _blocks(self) -> tuple[int, ...]:
-        """For each batch axis, how many gradients of the kernel the loop keeps apart.
+        """For each batch axis, the number of partial gradients of the kernel that the loop keeps.
 
-        One for each device that may hold a part of that axis, so that their sum across devices
-        comes once, after the loop.
+        There is one for each device that may hold a shard of that axis, so that the all-reduce
+        happens once, after the loop.
         """
         devices = 1 if self._size == self.queries else self.caller.devices
         return tuple(
@@ -188,7 +192,7 @@ class ColumnChunks:
 
     @property
     def _size(self) -> int:
-        """The pixels of a chunk, supposing that the batch is spread over all devices."""
+        """The number of pixels in a chunk, assuming that the batch is spread over all devices."""
         examples = -(-math.prod(self.caller.typical_batch()) // self.caller.devices)
         channels = self.x.shape[-2] * self.x.shape[-1]
         pixel_bytes = examples * self.window.taps * channels * self.x.dtype.itemsize
@@ -220,7 +224,7 @@ class ColumnChunks:
         return self.window.sampling(self.caller, buffers, columns=True)
 
     def _chunk(self, buffers: Buffers, first: jax.Array) -> Buffers:
-        """What the sampling of one chunk reads of `buffers`."""
+        """The parts of `buffers` that the sampling of one chunk reads."""
         return {
             role: x if role == "data" else self._take(x, first)
             for role, x in buffers.items()

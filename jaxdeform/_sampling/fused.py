@@ -22,8 +22,11 @@ SMALL_KERNEL = 1 << 18
 
 @dataclasses.dataclass(frozen=True)
 class FusedConvolution:
-    """The handler lets consecutive examples share a kernel. So the calls' batch is that of `Runs`,
-    `[*blocks, *lengths]`, and the kernel's is `[*blocks, 1, ...]`."""
+    """The three passes of a convolution, each as one call for every term.
+
+    The handler lets consecutive examples share a kernel. So the batch is regrouped by `Runs` to
+    `[*blocks, *lengths]`, and the kernel gets the batch `[*blocks, 1, ...]`.
+    """
 
     caller: Caller
     window: Window
@@ -71,7 +74,7 @@ class FusedConvolution:
         def copies(size: int) -> int:
             if is_static(size):
                 return math.gcd(size, self.caller.devices)
-            # Any number of devices may call the export, and only the size itself suits them all.
+            # An export may run on any number of devices. Only a copy per example suits them all.
             return size if is_cheap or self.caller.devices > 1 else 1
 
         return tuple(
@@ -81,7 +84,7 @@ class FusedConvolution:
 
     @functools.cached_property
     def _runs(self) -> Runs | None:
-        """`None` if the blocks are whole leading axes as they are."""
+        """The regrouping, or `None` if the blocks already are the batch's leading axes."""
         batch, blocks = self.caller.batch, self._blocks
         if any(blocks == batch[:n] + (1,) * (len(batch) - n) for n in range(len(batch) + 1)):
             return None

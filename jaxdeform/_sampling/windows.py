@@ -36,7 +36,7 @@ def window_operands(rank: int, weights: str) -> tuple[Operand, Operand, Operand]
 
 
 def read_padding(check: Checks, padding: Padding, rank: int) -> str | tuple[Pair, ...]:
-    """ "SAME", "VALID", or (before, after) for each axis."""
+    """Returns "SAME", "VALID", or a (before, after) pair for each axis."""
     if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
         return padding.upper()
     sides = [padding] * rank if is_integer(padding) else padding
@@ -104,7 +104,7 @@ class Window:
         padding: Padding,
         dilation: int | Sequence[int],
     ) -> "Window":
-        """From the image's and the window's axes in `sizes`, which gains those of the offsets."""
+        """Reads the image's and the window's axes from `sizes`, and adds the offsets' to it."""
         rank = offsets.shape[-1]
         image, shape = shape_of(IMAGE_AXES[rank], sizes), shape_of(WINDOW_AXES[rank], sizes)
         check.static("offsets", "window", "its taps are laid out while tracing", *shape)
@@ -147,7 +147,7 @@ class Window:
     def locate(
         self, offsets: jax.Array, queries: jax.Array
     ) -> tuple[list[jax.Array], list[jax.Array]]:
-        """For each axis, the samples' positions and the whole origins that those count from."""
+        """For each axis, the samples' positions and the integer origins that they count from."""
         positions, origins = [], []
         for axis in range(self.rank):
             # Not NumPy's: an eager backward pass would copy that constant from the host.
@@ -163,8 +163,8 @@ class Window:
     def for_shard(self, shard: Shard, x: jax.Array) -> tuple["Window", jax.Array]:
         """The window and the image for one device, whose shard of the output counts from zero.
 
-        All devices run one program with one padding, so it is the image that moves: each device
-        puts it at another place among zeros, which is what lies outside it anyway.
+        All devices run the same program, so the padding cannot differ between them. Instead each
+        device shifts the image within a larger array of zeros, which is what lies outside it.
         """
         window = self
         for axis, name in enumerate(OUTPUT_AXES[self.rank].split()):
