@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import jaxdeform as jd
 from benchmarks import measure, ops
 from benchmarks.workload import Contender, Workload
-from jaxdeform._core.settings import use_hint
-
-_SCATTERS = ("atomic", "merged", "banded", "sorted")
+from jaxdeform._core.settings import GPU_SCATTERS, use_hint
 
 # The most important come first, in case the run is cut short.
 _ROWS = [
@@ -51,11 +49,11 @@ def report() -> Iterator[str]:
     if not measure.runs_gpu_kernels():
         yield "The scatters need a GPU."
         return
-    yield f"| both passes, ms | {' | '.join(_SCATTERS)} | the planner picks | it is |"
-    yield f"|---|{'--:|' * len(_SCATTERS)}---|---|"
+    yield f"| both passes, ms | {' | '.join(GPU_SCATTERS)} | the planner picks | it is |"
+    yield f"|---|{'--:|' * len(GPU_SCATTERS)}---|---|"
     for name, dtype, local in _ROWS:
         workload = ops.WORKLOADS[name](jnp.dtype(dtype), local)
-        contenders = {kind: x for kind in _SCATTERS if (x := _forced(workload, kind))}
+        contenders = {kind: x for kind in GPU_SCATTERS if (x := _forced(workload, kind))}
         calls = {kind: x.both for kind, x in contenders.items() if x.both}
         expected = ops.fingerprint(contenders["atomic"], calls["atomic"]())
         for contender in contenders.values():
@@ -65,5 +63,5 @@ def report() -> Iterator[str]:
         loss = times[choice] / times[best]
         verdict = "right" if loss < 1.03 else f"**wrong**: {best} is {loss:.2f}x as fast"
         label = f"{name}, {dtype}{'' if local else ', uniform'}"
-        figures = [ops.figure(times.get(kind, math.nan)) for kind in _SCATTERS]
+        figures = [ops.figure(times.get(kind, math.nan)) for kind in GPU_SCATTERS]
         yield f"| {' | '.join([label, *figures, choice, verdict])} |"

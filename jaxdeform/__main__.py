@@ -51,8 +51,11 @@ def _quick_check() -> bool:
     print(*_installation(), sep="\n")
     all_passed = True
     for device in _devices():
-        has_kernels = platform_of(device) in BACKENDS
-        passed, message = sections.check(device, _FAMILIES) if has_kernels else (True, _NO_KERNELS)
+        passed, message = True, _NO_KERNELS
+        if platform_of(device) in BACKENDS:
+            passed, message = sections.check(
+                device, _FAMILIES, words='native differs from "xla" by '
+            )
         print(f"{device} ({device.device_kind}): {message}")
         all_passed &= passed
     return all_passed

@@ -18,14 +18,14 @@ Implementation = Literal["native", "xla"] | None
 _IMPLEMENTATIONS = (None, "native", "xla")
 _default = jax.make_user_context(default_value=None)
 
-# For tests and benchmarks: within `use_hint("tile=4")`, every native call gets that hint.
+# For tests and reports: within `use_hint("tile=4")`, every native call gets that hint.
 use_hint = jax.make_user_context(default_value="")
 
 # `autotune` sets this to a function, which each pass calls with its arrays while it is lowered.
 use_recorder = jax.make_user_context(default_value=None)
 
 _SCATTER_VARIABLE = "JAXDEFORM_GPU_SCATTER"
-_SCATTERS = ("atomic", "merged", "banded", "sorted")
+GPU_SCATTERS = ("atomic", "merged", "banded", "sorted")
 _OLDER_SCATTER_NAMES = {"plain": "atomic", "sparse": "banded"}
 
 
@@ -68,8 +68,8 @@ class Settings:
     def scatter_hint(self) -> str:
         """The hint for a GPU's backward pass that the environment asks for, if any."""
         scatter = _OLDER_SCATTER_NAMES.get(self.gpu_scatter, self.gpu_scatter)
-        if scatter and scatter not in _SCATTERS:
-            raise ValueError(f"{_SCATTER_VARIABLE} must be one of {_SCATTERS}, got {scatter!r}")
+        if scatter and scatter not in GPU_SCATTERS:
+            raise ValueError(f"{_SCATTER_VARIABLE} must be one of {GPU_SCATTERS}, got {scatter!r}")
         return scatter and f"scatter={scatter}"
 
     def as_keywords(self) -> dict[str, Any]:

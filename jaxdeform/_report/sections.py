@@ -1,10 +1,11 @@
 """The checks and the timings that `python -m jaxdeform` prints."""
 
 import functools
+import itertools
 import statistics
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +13,16 @@ import numpy as np
 
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, platform_of
+from jaxdeform._core.settings import GPU_SCATTERS, use_hint
 from jaxdeform._core.table import markdown_table
 from jaxdeform._plans import timing
 from jaxdeform._report.workloads import SMALL, STANDARD, Workload
 
 _DTYPES = ("float32", "bfloat16")
+_COLUMNS = (
+    *('"xla"', "default", "tuned", "speed-up", "tuned speed-up"),
+    *("default kernels", "tuned plans", 'difference from "xla"'),
+)
 
 
 @functools.cache
@@ -27,40 +33,48 @@ def _reference(name: str) -> list[np.ndarray]:
     return jax.device_get(workload.both_passes(implementation="xla")(*arrays))
 
 
+def _verdict(results: Any, expected: Any, tolerance: float, words: str = "") -> tuple[bool, str]:
+    error = max(map(timing.relative_error, *jax.device_get((results, expected))))
+    return error <= tolerance, f"{'ok' if error <= tolerance else 'FAILED'}: {words}{error:.0e}"
+
+
+def _failure(error: Exception) -> tuple[bool, str]:
+    return False, f"FAILED: {' '.join(str(error).split())}"
+
+
 def check(
-    device: Any, names: Iterable[str], dtype: str = "float32", deterministic: bool = False
+    device: Any, names: Sequence[str], dtype: str = "float32", hint: str = "", words: str = ""
 ) -> tuple[bool, str]:
-    """Whether these ops' results and gradients agree with the XLA form's, and by how much."""
-    errors: list[float] = []
-    for name in names:
-        workload = SMALL[name]()
-        run = workload.both_passes(implementation="native", deterministic_grad=deterministic)
+    """Whether these ops' results and gradients agree with the XLA form's, and a message.
+
+    The message gives the largest relative difference, after `words`.
+    """
+    results = []
+    for workload in (SMALL[name]() for name in names):
+        arrays = jax.device_put(workload.astype(dtype), device)
         try:
-            results = jax.device_get(run(*jax.device_put(workload.astype(dtype), device)))
-        except RuntimeError as failure:
-            return False, f"FAILED: {' '.join(str(failure).split())}"
-        errors += map(timing.relative_error, results, _reference(name))
-    agrees = max(errors) <= timing.TOLERANCES[dtype]
-    return agrees, f'{"ok" if agrees else "FAILED"}: native differs from "xla" by {max(errors):.0e}'
+            with use_hint(hint):
+                results += jax.device_get(workload.both_passes(implementation="native")(*arrays))
+        except (RuntimeError, ValueError) as error:
+            return _failure(error)
+    expected = [x for name in names for x in _reference(name)]
+    return _verdict(results, expected, timing.TOLERANCES[dtype], words)
 
 
 def check_every_op(device: Any) -> tuple[bool, str]:
     """Returns whether all passed, and a table."""
-    variants = {dtype: (dtype, False) for dtype in _DTYPES}
+    variants = {dtype: (dtype, "") for dtype in _DTYPES}
     if BACKENDS[platform_of(device)].is_gpu:
-        variants["deterministic"] = ("float32", True)
+        # A small call would not get all of these by default.
+        variants |= {f"{x} scatter": ("float32", f"scatter={x}") for x in GPU_SCATTERS}
     outcomes = {name: [check(device, [name], *x) for x in variants.values()] for name in SMALL}
-    rows = (
-        [name, *(message.replace(' native differs from "xla" by', "") for _, message in row)]
-        for name, row in outcomes.items()
-    )
+    rows = ([name, *(message for _, message in row)] for name, row in outcomes.items())
     passed = all(agrees for row in outcomes.values() for agrees, _ in row)
     return passed, markdown_table(["op", *variants], rows)
 
 
 def _milliseconds(*runs: timing.Run) -> list[float]:
-    """The median of 15 rounds, or of those that start within a second."""
-    jax.block_until_ready([run() for run in runs])
+    """Each warm run's median over 15 rounds, or over those that start within a second."""
     rounds, start = [], time.monotonic()
     for times in timing.rounds(runs):
         rounds.append(times)
@@ -69,46 +83,47 @@ def _milliseconds(*runs: timing.Run) -> list[float]:
     return [1e3 * statistics.median(series) for series in zip(*rounds, strict=True)]
 
 
-def _race(workload: Workload, dtype: str) -> list[str]:
-    """The times of both passes as the XLA form, by default and tuned, and then the plans."""
+def _race(workload: Workload, dtype: str) -> tuple[bool, list[str]]:
+    """Returns whether the results agree with the XLA form's, and the cells under `_COLUMNS`."""
     arrays = jax.device_put(workload.astype(dtype))
 
     def compiled(function: Any) -> timing.Run:
         return functools.partial(function.lower(*arrays).compile(), *arrays)
 
-    (xla,) = _milliseconds(compiled(workload.both_passes(implementation="xla")))
-    default_run = compiled(workload.both_passes())
+    xla_run, default_run = (compiled(workload.both_passes(implementation=x)) for x in ("xla", None))
+    # A GPU's matrix products round float32 to TF32. These runs are also the warm-up.
+    agrees, verdict = _verdict(default_run(), xla_run(), max(timing.TOLERANCES[dtype], 3e-3))
+    (xla,) = _milliseconds(xla_run)
     # The XLA form is slow to compile and to run, so the tuner tries it only if it has a chance.
     has_chance = xla < 3 * _milliseconds(default_run)[0]
     function = workload.both_passes(implementation=None if has_chance else "native")
     with jd.autotune(function, *arrays) as tuning:
-        default, tuned = _milliseconds(default_run, compiled(function))
+        tuned_run = compiled(function)
+    jax.block_until_ready(tuned_run())
+    default, tuned = _milliseconds(default_run, tuned_run)
+
+    times = [f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in (xla, default, tuned)]
     kernels = ", ".join(plan.kernel for plan in jd.explain(function, *arrays))
     changes = [f"{x['direction']}: {x['plan']}" for x in tuning._entries.values() if x["plan"]]
-    times = [
-        np.format_float_positional(x, 3, fractional=False, trim="-") for x in (xla, default, tuned)
-    ]
-    return [*times, f"{xla / default:.1f}", f"{xla / tuned:.1f}", kernels, "; ".join(changes)]
+    speedups = [f"{xla / x:.1f}" for x in (default, tuned)]
+    return agrees, [*times, *speedups, kernels, "; ".join(changes), verdict]
 
 
 def race(deadline: float) -> tuple[bool, str]:
     """Times workloads on the default device, and starts none after `deadline`."""
-    rows, skipped, passed = [], [], True
-    for label, build, dtype in (
-        (f"{name}, {d}", STANDARD[name], d) for d in _DTYPES for name in STANDARD
-    ):
+    rows, all_passed, total = [], True, len(_DTYPES) * len(STANDARD)
+    for dtype, name in itertools.product(_DTYPES, STANDARD):
         if time.monotonic() > deadline:
-            skipped.append(label)
-            continue
-        print(f"Timing {label}", file=sys.stderr, flush=True)
+            break
+        print(f"Timing {name}, {dtype}", file=sys.stderr, flush=True)
         try:
-            rows.append([label, *_race(build(), dtype)])
-        except RuntimeError as failure:
-            passed = False
-            rows.append([label, *[""] * 6, f"FAILED: {' '.join(str(failure).split())[:200]}"])
-    header = ["workload", '"xla"', "default", "tuned", "speed-up", "tuned speed-up"]
-    table = markdown_table([*header, "default kernels", "tuned plans"], rows)
-    total = len(rows) + len(skipped)
-    return passed, table + f"\n\nTime ran out after {len(rows)} of {total} workloads." * bool(
-        skipped
-    )
+            passed, cells = _race(STANDARD[name](), dtype)
+        except (RuntimeError, ValueError) as error:
+            passed, message = _failure(error)
+            cells = [*[""] * (len(_COLUMNS) - 1), message]
+        rows.append([f"{name}, {dtype}", *cells])
+        all_passed &= passed
+    table = markdown_table(["workload", *_COLUMNS], rows)
+    if len(rows) < total:
+        table += f"\n\nTime ran out after {len(rows)} of {total} workloads."
+    return all_passed, table
