@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdeform._core.backends import Backend
+from jaxdeform._core.backends import BACKENDS
 from tests.native.test_threads import THREADED
 from tests.support import calls
 from tests.support.cases import OPS, SAMPLERS
@@ -86,7 +86,7 @@ def check(case, command, threads):
     """Returns each pass's instruction set, and how many helper threads it started."""
     reports = []
     run = functools.partial(run_in, command, threads, reports)
-    assert_matches_oracle(case, *jax.device_get(calls.intercept(case, run, Backend(None))))
+    assert_matches_oracle(case, *jax.device_get(calls.intercept(case, run, BACKENDS["cpu"])))
     assert len(reports) >= 2
     return reports
 
