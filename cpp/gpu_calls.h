@@ -36,7 +36,8 @@ inline void PrepareResults(void* stream, const Call& call) {
       const bool updates = result.name() == operand.name();
       if (overlap && (!updates || to.data != from.data)) {
         throw std::invalid_argument("XLA placed result " + result.name() + " on top of operand " +
-                                    operand.name() + ". Export the program again with this release");
+                                    operand.name() +
+                                    ". Export the program again with this release");
       }
       if (updates && !overlap) Copy(stream, from, to);
     }

@@ -1,4 +1,6 @@
 // jaxdeform._cuda or jaxdeform._rocm: the GPU kernels as XLA FFI handlers.
+#include <nanobind/stl/array.h>
+
 #include <future>
 
 #include "cpp/module.h"
@@ -29,6 +31,7 @@ struct Backend {
       const Device device = ordinal >= 0 && UseDevice(ordinal) ? CurrentDevice() : Device();
       return Plan::Describe(ReadPass(call), device, call.hint());
     };
+    const nb::gil_scoped_release unlocked;
     return std::async(ordinal < 0 ? std::launch::deferred : std::launch::async, describe).get();
   }
 };

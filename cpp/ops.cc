@@ -129,6 +129,7 @@ SamplingPass ReadLevels(const Call& call, Levels::Rule rule) {
   SamplingPass pass = ReadPoints(call, rule == Levels::kIntegers);
   Sampling& problem = pass.problem;
   problem.mask = call.OptionalOperand("mask").Typed(DType::kBool, problem.batch, {problem.queries});
+  Require(bool(problem.weights), "weights is missing");
   Levels map = {};
   map.rank = problem.rank;
   map.rule = rule;
@@ -155,7 +156,7 @@ SamplingPass WithReferences(const Call& call, SamplingPass pass) {
   References& references = problem.references;
   references.are_boxes = width == 2 * problem.rank;
   references.are_anchors = call.Flag("anchors");
-  Require(problem.weights && map.count > 0, "fused attention needs weights and points_per_level");
+  Require(map.count > 0, "fused attention needs points_per_level");
   Require((count == 1 || count == map.count || references.are_anchors) && count <= 1 << 16,
           "references must be one for each level, or one for all");
   references.count = Divisor(count);

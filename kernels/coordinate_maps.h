@@ -114,7 +114,7 @@ struct Levels : CoordinateMap {
     return level == 0 ? 0 : levels[level - 1].end_sample;
   }
   JD_INLINE int LevelOf(int64_t sample) const {
-    if (samples <= kListedSamples) return level_of[sample];
+    if (uint32_t(samples) <= kListedSamples) return level_of[sample];
     int level = 0;
     JD_NO_UNROLL while (uint32_t(sample) >= levels[level].end_sample)++ level;
     return level;
@@ -127,24 +127,33 @@ struct Levels : CoordinateMap {
 
   // Whether a row of the table describes a level inside the data.
   JD_INLINE bool Fits(const int32_t* level, int axes) const {
-    int64_t pixels = 1;
-    for (int axis = 0; axis < axes; ++axis) pixels = Min(pixels * Max(level[axis], 0), rows + 1);
-    return pixels > 0 && level[axes] >= 0 && level[axes] + pixels <= rows;
+    // As unsigned numbers, negative ones are too large, and so is one less than zero.
+    const uint32_t start = level[axes], room = uint32_t(rows) - start;
+    bool fits = start <= uint32_t(rows);
+    uint64_t pixels = 1;
+    for (int axis = 0; axis < axes; ++axis) {
+      pixels = WideProduct(uint32_t(pixels), level[axis]);
+      fits &= pixels - 1 < room;
+    }
+    return fits;
+  }
+
+  template <int kRank>
+  JD_INLINE Site<uint32_t, kRank> StaticSite(int level) const {
+    Site<uint32_t, kRank> site;
+    JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = levels[level].size[axis];
+    site.start = levels[level].start;
+    return site;
   }
 
   template <int kRank>
   JD_INLINE Site<uint32_t, kRank> SiteOf(int64_t batch, int64_t sample) const {
+    if (!table) return StaticSite<kRank>(LevelOf(sample));
     Site<uint32_t, kRank> site;
-    if (table) {  // Device data, which no handler has seen.
-      const int32_t* level = table + (batch * samples + sample) * (kRank + 1);
-      if (!Fits(level, kRank)) return site;
-      JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = level[axis];
-      site.start = level[kRank];
-    } else {
-      const int level = LevelOf(sample);
-      JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = levels[level].size[axis];
-      site.start = levels[level].start;
-    }
+    const int32_t* level = table + (batch * samples + uint32_t(sample)) * (kRank + 1);
+    if (!Fits(level, kRank)) return site;  // It is device data, which no handler has seen.
+    JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = level[axis];
+    site.start = level[kRank];
     return site;
   }
 };

@@ -29,6 +29,15 @@ class Divisor {
     return quotient;
   }
 
+  // The same for a 32-bit n below 2^31 and a divisor up to 2^31. The sum then has no carry, which
+  // halves the instructions.
+  JD_INLINE uint32_t DivideShort(uint32_t& n) const {
+    const uint32_t quotient = (n + uint32_t(WideProduct(n, multiplier_) >> 32)) >> shift_;
+    n -= quotient * uint32_t(value_);
+    return quotient;
+  }
+  JD_INLINE int64_t DivideShort(int64_t& n) const { return Divide(n); }
+
   // The same for any non-negative 64-bit n. From 2^32 up it falls back on ordinary division.
   JD_INLINE int64_t Divide(int64_t& n) const {
     if (n >> 32 != 0) {

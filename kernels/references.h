@@ -25,7 +25,7 @@ struct References {
 
   // Which of a query's references serves a sample.
   JD_INLINE uint32_t IndexOf(const Levels& map, int level, uint32_t sample) const {
-    if (!are_anchors) return count.value() == 1 ? 0 : level;
+    if (!are_anchors) return uint32_t(count.value()) == 1 ? 0 : level;
     uint32_t point = sample - map.FirstSample(level);
     count.Divide(point);
     return point;

@@ -40,14 +40,25 @@ struct Footprint {
     return unsigned(corner) / Power(kTaps, kRank - 1 - axis) % kTaps;
   }
 
-  JD_INLINE Index Row(int corner) const {
-    Index row = start, outside = {};
+  // All ones if the corner reads nothing.
+  JD_INLINE Index Outside(int corner) const {
+    Index outside = {};
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-      row += Pick(taps[axis].pixel, TapOf(corner, axis));
       outside |= Pick(taps[axis].outside, TapOf(corner, axis));
     }
-    return row | outside;
+    return outside;
   }
+
+  // Any number if the corner is outside.
+  JD_INLINE Index UncheckedRow(int corner) const {
+    Index row = start;
+    JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
+      row += Pick(taps[axis].pixel, TapOf(corner, axis));
+    }
+    return row;
+  }
+
+  JD_INLINE Index Row(int corner) const { return UncheckedRow(corner) | Outside(corner); }
 
   // The corner's interpolation weight, or its derivative along the axis `along`.
   JD_INLINE Real Weight(int corner, int along = -1) const {

@@ -7,13 +7,12 @@ function(add_test_module target module folder)
     OUTPUT_NAME ${module} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
 endfunction()
 
-list(TRANSFORM JAXDEFORM_GPU_SOURCES REPLACE ".+" "kernels/gpu/\\0.cu" OUTPUT_VARIABLE gpu_sources)
-set_source_files_properties(${gpu_sources} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${JAXDEFORM_GPU_SOURCES} PROPERTIES LANGUAGE CXX)
 foreach(folder plain sanitized)
   add_test_module(simulator_${folder} _simulator ${folder}
-    cpp/gpu_module.cc tests/simulator/simulator.cc tests/simulator/amd_targets_test.cc
+    ${JAXDEFORM_GPU_HOST_SOURCES} tests/simulator/simulator.cc tests/simulator/amd_targets_test.cc
     tests/simulator/divisor_test.cc tests/simulator/planted_faults.cc
-    ${gpu_sources})
+    ${JAXDEFORM_GPU_SOURCES})
   target_compile_definitions(simulator_${folder} PRIVATE
     JAXDEFORM_SIMULATOR="tests/simulator/vendor.h" JAXDEFORM_MODULE=_simulator JAXDEFORM_ARCHS="simulator")
   target_compile_options(simulator_${folder} PRIVATE -O1)

@@ -1,6 +1,10 @@
-# The CUDA or HIP backend. Only kernels/gpu/*.cu need the vendor's compiler, so it is called
+# The CUDA or HIP backend. Only the .cu files need the vendor's compiler, so it is called
 # directly: that works alike for a toolkit, for nvcc from PyPI, for hipcc and for a plain clang.
-set(JAXDEFORM_GPU_SOURCES levels windows pixels indices sorted_scatter sorted_scatter_v1 prelu sweeps)
+set(JAXDEFORM_GPU_SOURCES levels pixels windows indices banded_scatter sorted_scatter radix_sort fused
+  prelu runtime)
+list(TRANSFORM JAXDEFORM_GPU_SOURCES REPLACE ".+" "kernels/gpu/\\0.cu")
+list(APPEND JAXDEFORM_GPU_SOURCES cpp/released/sorted_scatter_v1.cu)
+set(JAXDEFORM_GPU_HOST_SOURCES cpp/gpu_module.cc cpp/released/gpu.cc kernels/gpu/plan.cc kernels/gpu/run.cc)
 set(JAXDEFORM_HIP_FLAGS "" CACHE STRING "More flags for the HIP compiler")
 
 jaxdeform_find_python_package(nvidia.cu13 CUDA_PACKAGE)
@@ -14,19 +18,20 @@ function(jaxdeform_add_gpu_module name archs command runtime)
   list(JOIN archs "/" arch_names)
   set(objects)
   foreach(source ${JAXDEFORM_GPU_SOURCES})
-    set(object ${PROJECT_BINARY_DIR}/${source}${name}.o)
+    get_filename_component(stem ${source} NAME_WE)
+    set(object ${PROJECT_BINARY_DIR}/${stem}${name}.o)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${command} -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}
         -DJAXDEFORM_ARCHS="${arch_names}"
-        -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu -o ${object}
-      DEPENDS ${PROJECT_SOURCE_DIR}/kernels/gpu/${source}.cu
+        -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/${source} -o ${object}
+      DEPENDS ${PROJECT_SOURCE_DIR}/${source}
       DEPFILE ${object}.d
-      COMMENT "Compiling ${source}.cu for ${archs}"
+      COMMENT "Compiling ${source} for ${archs}"
       VERBATIM)
     list(APPEND objects ${object})
   endforeach()
-  jaxdeform_add_module(${name} cpp/gpu_module.cc ${objects})
+  jaxdeform_add_module(${name} ${JAXDEFORM_GPU_HOST_SOURCES} ${objects})
   target_compile_definitions(${name} PRIVATE JAXDEFORM_MODULE=${name} JAXDEFORM_ARCHS="${arch_names}")
   target_link_libraries(${name} PRIVATE ${runtime} ${CMAKE_DL_LIBS} rt)
 endfunction()

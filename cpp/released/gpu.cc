@@ -5,9 +5,8 @@ namespace {
 
 using namespace gpu;
 
-BoxList ReadBoxes(const Tensor& keys, const Tensor& targets, const Tensor& coefficients,
-                          DType wide, int64_t batch, int64_t heads, int64_t samples,
-                          int64_t corners, int64_t terms) {
+BoxList ReadBoxes(const Tensor& keys, const Tensor& targets, const Tensor& coefficients, DType wide,
+                  int64_t batch, int64_t heads, int64_t samples, int64_t corners, int64_t terms) {
   Require(samples < (int64_t{1} << 31), "a deterministic gradient takes under 2^31 samples a head");
   return {keys.Typed(DType::kInt32, batch, {heads, samples}),
           targets.Typed(DType::kInt32, batch, {heads, samples, corners}),
@@ -40,8 +39,8 @@ void ScatterV2(void* stream, const Call& call) {
           "attribute boxes_per_vector must divide the boxes");
   Require(heads * channels <= UINT32_MAX && corners * problem.siblings <= 64,
           "data_grad's rows, or the boxes, are too large");
-  problem.entries = ReadBoxes(call.Operand("keys"), targets, coefficients, wide, batch, heads,
-                                boxes, corners, corners * problem.siblings);
+  problem.list = ReadBoxes(call.Operand("keys"), targets, coefficients, wide, batch, heads, boxes,
+                           corners, corners * problem.siblings);
   problem.order = call.Operand("order").Typed(DType::kInt32, batch, {heads, boxes});
   problem.vectors = vectors.Floats(batch, {problem.vectors_per_example, heads, channels});
   problem.adds = bool(call.OptionalOperand("data_grad"));
@@ -80,7 +79,7 @@ void ScatterV1(void* stream, const Call& call) {
       samples_per_vector,
       chunks,
       ReadBoxes(call.Operand("keys"), targets, coefficients, wide, batch, heads, samples, corners,
-                  corners * siblings),
+                corners * siblings),
       call.Operand("order").Typed(DType::kInt32, batch, {heads, samples}),
       vectors.Floats(batch, {samples / samples_per_vector * siblings, heads, channels}),
       sums.Typed(wide, batch, {rows, heads, channels}),

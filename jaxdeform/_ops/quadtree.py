@@ -184,16 +184,14 @@ class QuadtreeScore(Op):
     ) -> Buffers:
         """Each gradient takes a call: the keys' is a scatter, and the queries' a gather."""
         operands = {**buffers, "cotangent": cotangent}
-        vectors, entries = (
-            _merge_siblings(operands.pop("vectors")),
-            math.prod(cotangent.shape[-4:-1]),
-        )
+        vectors = _merge_siblings(operands.pop("vectors"))
+        samples = math.prod(cotangent.shape[-4:-1])
         gradients: dict[str, jax.Array] = {}
         if "data" in wanted:
             with_vectors = {**operands, "vectors": vectors}
-            gradients |= call_backward(caller, with_vectors, {"data": wanted["data"]}, {}, entries)
+            gradients |= call_backward(caller, with_vectors, {"data": wanted["data"]}, {}, samples)
         if "vectors" in wanted:
-            gradients |= call_backward(caller, operands, {"vectors": vectors}, {}, entries)
+            gradients |= call_backward(caller, operands, {"vectors": vectors}, {}, samples)
         return gradients
 
 

@@ -148,4 +148,4 @@ class Sample(SamplingOp):
             "padding": self.padding,
         }
         points = buffers["coordinates"].shape[-4]
-        return Sampling(caller, buffers, attributes, points, points * self._corners)
+        return Sampling(caller, buffers, attributes, points, points, self._corners)

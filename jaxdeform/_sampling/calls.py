@@ -19,14 +19,16 @@ class Sampling:
 
     Attributes:
       vectors: the number of vectors in the result, for each example and head.
-      entries: the number of the matrix's entries, for each example and head.
+      samples: the number of weights, likewise.
+      corners: the number of rows that a sample reads.
     """
 
     caller: Caller
     buffers: Buffers
     attributes: Mapping[str, Attribute]
     vectors: int
-    entries: int
+    samples: int
+    corners: int = 1
 
     def gather(self, tangents: Buffers | None = None) -> jax.Array:
         """The product; or, given the `tangents` of some buffers, its tangent."""
@@ -42,7 +44,9 @@ class Sampling:
         operands = {**self.buffers, "cotangent": self.caller.merge(cotangent, *self._vector_axes)}
         if sums is not None:
             operands["data_grad"] = sums
-        return call_backward(self.caller, operands, wanted, self.attributes, self.entries)
+        return call_backward(
+            self.caller, operands, wanted, self.attributes, self.samples, self.corners
+        )
 
     @property
     def _vector_axes(self) -> tuple[int, ...]:
@@ -54,13 +58,14 @@ def call_backward(
     operands: Buffers,
     wanted: Types,
     attributes: Mapping[str, Attribute],
-    entries: int,
+    samples: int,
+    corners: int = 1,
 ) -> Buffers:
     """Calls a sampling op's backward target, with a workspace if its plan needs one."""
     results = {f"{role}_grad": x for role, x in wanted.items()}
     attributes = {**attributes, **({"deterministic": True} if caller.deterministic else {})}
     call = Call(caller, "backward", operands, results, attributes)
-    if caller.backend.is_gpu and (size := _workspace_bytes(call, entries)) != 0:
+    if caller.backend.is_gpu and (size := _workspace_bytes(call, samples, corners)) != 0:
         # The workspace has the batch axes too, so XLA shards it together with the other buffers.
         workspace = caller.empty(jnp.uint8, size)
         call = dataclasses.replace(call, results={**results, "workspace": workspace})
@@ -68,7 +73,7 @@ def call_backward(
     return {role: values[f"{role}_grad"] for role in wanted}
 
 
-def _workspace_bytes(call: Call, entries: int) -> int:
+def _workspace_bytes(call: Call, samples: int, corners: int) -> int:
     """The bytes of workspace for each example, so that any shard of the batch has enough."""
     caller, data = call.caller, call.operands["data"]
     shapes = [
@@ -77,11 +82,12 @@ def _workspace_bytes(call: Call, entries: int) -> int:
     if not is_static(*jax.tree.leaves([shapes, dict(call.attributes)])):
         # The planner needs concrete sizes, so take its upper bound.
         has_softmax = "references" in call.operands or bool(call.attributes.get("softmax"))
-        constant, per_value, per_entry = caller.module.workspace_rates(
-            data.dtype.itemsize, "data_grad" in call.results, caller.deterministic, has_softmax
-        )
         rows, heads, channels = data.shape[-3:]
-        return constant + heads * (per_value * rows * channels + per_entry * entries)
+        options = "data_grad" in call.results, caller.deterministic, has_softmax
+        constant, per_value, per_sample = caller.module.workspace_rates(
+            data.dtype.itemsize, *options, corners, channels if is_static(channels) else 1
+        )
+        return constant + heads * (per_value * rows * channels + per_sample * samples)
     # A small shard may need more for each example than the whole batch does. An export with a
     # symbolic batch may be called with a single example.
     smallest = [-(-size // caller.devices) if is_static(size) else 1 for size in caller.batch]

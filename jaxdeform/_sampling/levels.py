@@ -193,4 +193,4 @@ class LevelOp(SamplingOp):
             for role, x in buffers.items()
         }
         corners = 2**rank if self.operands[1].is_differentiable else 1
-        return Sampling(caller, buffers, attributes, queries, queries * samples * corners)
+        return Sampling(caller, buffers, attributes, queries, queries * samples, corners)

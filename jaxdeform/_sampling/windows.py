@@ -188,4 +188,4 @@ class Window:
         attributes["window"] = attributes.pop("shape")
         queries = buffers["coordinates"].shape[-4]
         vectors = queries * self.taps if columns else queries
-        return Sampling(caller, buffers, attributes, vectors, queries * self.taps * 2**self.rank)
+        return Sampling(caller, buffers, attributes, vectors, queries * self.taps, 2**self.rank)

@@ -1,7 +1,7 @@
 // A counting sort of a block's items, a few from each thread, by bin.
 #pragma once
 
-#include "kernels/gpu/shared.h"
+#include "kernels/gpu/lanes.h"
 
 namespace jaxdeform::gpu {
 
@@ -12,7 +12,7 @@ class BlockSort {
   static constexpr int kNoBin = -1;
 
   // A barrier must come between this and `Place`.
-  JD_DEVICE void Clear() { bins_.Store(ThreadInBlock() * kOwnBins, Run<int32_t, kOwnBins>{}); }
+  JD_DEVICE void Clear() { bins_.Store(ThreadInBlock() * kPerThread, Run<int32_t, kPerThread>{}); }
 
   // Gives each item that has a bin its place, and returns the number of those in the block. Within
   // a bin, the order is that of the atomics.
@@ -31,35 +31,22 @@ class BlockSort {
   }
 
  private:
-  static constexpr int kOwnBins = kBins / kBlockSize, kGroups = kBlockSize / kMaxGroup;
+  static constexpr int kPerThread = kBins / kBlockSize;
 
   // An exclusive running sum over the bins. Returns the total.
   JD_DEVICE int TurnCountsIntoStarts() {
-    const int lane = ThreadInBlock() % kMaxGroup, group = ThreadInBlock() / kMaxGroup;
-    const auto counts = bins_.template LoadRun<kOwnBins>(ThreadInBlock() * kOwnBins);
-    int before = 0, of_group = 0;
-    JD_UNROLL for (int i = 0; i < kOwnBins; ++i) of_group += counts[i];
-    JD_UNROLL for (int bit = 1; bit < kMaxGroup; bit *= 2) {
-      const int other = ShuffleXor(of_group, bit);
-      if (lane & bit) before += other;
-      of_group += other;
-    }
-    if (lane == 0) group_counts_.Store(group, of_group);
-    SyncBlock();
-    const auto group_counts = group_counts_.template LoadRun<kGroups>(0);
-    int total = 0;
-    JD_UNROLL for (int i = 0; i < kGroups; ++i) {
-      if (i == group) before += total;
-      total += group_counts[i];
-    }
-    Run<int32_t, kOwnBins> starts;
-    JD_UNROLL for (int i = 0; i < kOwnBins; before += counts[i++]) starts[i] = before;
-    bins_.Store(ThreadInBlock() * kOwnBins, starts);
-    return total;
+    const auto counts = bins_.template LoadRun<kPerThread>(ThreadInBlock() * kPerThread);
+    int of_thread = 0;
+    JD_UNROLL for (int i = 0; i < kPerThread; ++i) of_thread += counts[i];
+    RunningSum sum = scan_(of_thread);
+    Run<int32_t, kPerThread> starts;
+    JD_UNROLL for (int i = 0; i < kPerThread; sum.before += counts[i++]) starts[i] = sum.before;
+    bins_.Store(ThreadInBlock() * kPerThread, starts);
+    return sum.total;
   }
 
   SharedArray<int32_t, kBins> bins_;  // Each one's count, and then its start.
-  SharedArray<int32_t, kGroups> group_counts_;
+  BlockScan scan_;
 };
 
 }  // namespace jaxdeform::gpu

@@ -1,10 +1,12 @@
-// The backward pass of the sampling ops in one launch: dot, and a scatter with an atomic for each
-// entry. For the other scatters, it can list the entries or mark their rows instead.
+// The backward pass of the sampling ops in one launch. For each entry:
+//
+//   dot        = <cotangent, data[row]>, from which the weights' and coordinates' gradients follow
+//   sums[row] += coefficient * cotangent, with an atomic
+//
+// For the scatters without atomics, it lists the entries instead of adding them.
 #pragma once
 
 #include "kernels/gpu/groups.h"
-#include "kernels/gpu/kernels.h"
-#include "kernels/gpu/rows.h"
 
 namespace jaxdeform::gpu {
 
@@ -13,14 +15,14 @@ struct DotAndScatter {
   using A = Wide<T>;
   using Sampler = typename Samples::Sampler;
   using Query = typename Samples::Query;
-  using Located = typename Samples::template Located<A>;
-  using Thread = gpu::Thread<typename Samples::Query>;
+  using Sample = typename Samples::Sample;
+  using Thread = typename Groups<Samples>::Thread;
   using Count = typename Samples::Count;
   static constexpr int kRank = Samples::kRank, kCorners = Samples::kCorners,
                        kStep = CornersPerStep(kCorners), kSiblings = Samples::kSiblings;
   static constexpr int kDots = kStep * kSiblings;  // Of a sample in one step: 1 or 4.
-  static constexpr int kBlocksPerCore =
-      std::is_same_v<T, float> && kRank <= 2 && kCorners <= 4 && kSiblings == 1 ? 3 : 2;
+  static constexpr int kBlocksPerSm =
+      kPack > 1 && kRank <= 2 && kCorners <= 4 && kSiblings == 1 && !Samples::kColumns ? 3 : 2;
 
   struct Shared {
     StagedEntries<A, kStep, kSiblings> entries;
@@ -28,19 +30,23 @@ struct DotAndScatter {
   };
 
   Groups<Samples> groups;
-  SamplingGradients gradients;
-  ListedEntries listed;
-  Array touched;
+  BackwardArrays arrays;
+  bool needs_dots;
+
+  DotAndScatter(const Pass& pass, const Plan& plan, const BackwardArrays& results)
+      : groups(pass, plan), arrays(results), needs_dots(results.NeedDots()) {}
+
+  int64_t threads() const { return groups.threads(); }
 
   JD_DEVICE void operator()(int64_t index) const {
     Shared& shared = SharedMemory<Shared>();
     const Thread thread = groups.ThreadAt(index);
-    const bool has_work = AnyInWarp(thread.query.is_live);
-    const bool needs_dots = gradients.coordinates || gradients.weights;
+    const bool has_work = AnyInWarp(thread.query.is_live());
+
     for (int first = 0; first < groups.count(); first += groups.samples_per_round) {
       const int n = first + thread.sample;
-      const Located sample = groups.template Locate<A>(thread.query, n);
-      SampleGradients<ScalarMath<A>, Sampler> sums[kSiblings];
+      const Sample sample = groups.Locate(thread, n);
+      typename Samples::Gradients sums[kSiblings];
       JD_NO_UNROLL for (int corner = 0; has_work && corner < kCorners; corner += kStep) {
         Offer(shared, thread, sample, corner);
         if (needs_dots) {
@@ -49,7 +55,7 @@ struct DotAndScatter {
             sums[k / kStep].Add(sample.footprint, corner + k % kStep, dots[k]);
           }
         }
-        if (!gradients.data) continue;
+        if (!arrays.sums) continue;
         if (kPack >= 4 && HasVectorAtomics()) {
           Scatter<Min(kPack, 4)>(shared, thread, first);
         } else {
@@ -57,14 +63,18 @@ struct DotAndScatter {
         }
       }
       if (!thread.query.exists || n >= groups.count()) continue;
-      if (needs_dots) StoreGradients(thread.query, sample, n, sums);
-      if (listed.keys) List(thread.query, sample, n);
-      if (touched) Mark(thread.query, sample);
+      if (needs_dots) groups.StoreGradients(arrays, thread.query, n, sample, sums);
+      if (arrays.boxes.targets) List(thread.query, sample, n);
+    }
+    if (groups.has_logits() &&
+        arrays.logits) {  // A lane reads back only what it has stored itself.
+      groups.LogitsOf(thread).StoreGradients(arrays, thread.softmax,
+                                             thread.query.exists ? groups.count() : 0);
     }
   }
 
  private:
-  JD_DEVICE void Offer(Shared& shared, const Thread& thread, const Located& sample,
+  JD_DEVICE void Offer(Shared& shared, const Thread& thread, const Sample& sample,
                        int corner) const {
     Run<int32_t, kStep> rows;
     Run<A, kDots> coefficients;
@@ -76,20 +86,22 @@ struct DotAndScatter {
   }
 
   JD_DEVICE Rows<T, kPack> Cotangents(const Query& query, Count channel) const {
-    return {groups.problem.vectors,
-            groups.VectorsAt(query.batch, query.head, query.index) + channel, groups.row_stride};
+    return {groups.problem.vectors, groups.VectorsAt(query.flat, query.head) + channel,
+            groups.row_stride};
   }
 
-  // The dots of the lane's own sample, as [sibling, corner]. One with no row is garbage.
+  // The dots of the sample that this lane located, as [sibling, corner]. One with no row is
+  // garbage.
   JD_DEVICE Run<A, kDots> Dot(Shared& shared, const Thread& thread, int first) const {
     constexpr int kBatch = 4 / kDots;  // Samples at a time, which makes four dots.
     constexpr int kVectors = Samples::kColumns ? kBatch : kSiblings;
     const Sampling& problem = groups.problem;
     const int length = groups.RoundLength(first);
-    Run<A, kDots> own = {};
-    for (Count tile = 0; tile < groups.channels(); tile += groups.group_size * kPack) {
+    Run<A, kDots> totals = {};
+    Count tile = 0;
+    do {
       const Count channel = tile + thread.lane * kPack;
-      const bool reads = thread.query.is_live && channel < groups.channels();
+      const bool reads = thread.query.is_live() && channel < groups.channels();
       const Rows<T, kPack> data(
           problem.data,
           groups.RowsAt(thread.query.data_example, thread.query.head) + groups.Inside(channel),
@@ -134,11 +146,11 @@ struct DotAndScatter {
       if (thread.lane < length) {
         const int at = (thread.first_slot + thread.lane) * kDots;
         const auto dots = shared.dots.template LoadRun<kDots>(at);
-        JD_UNROLL for (int k = 0; k < kDots; ++k) own[k] += dots[k];
+        JD_UNROLL for (int k = 0; k < kDots; ++k) totals[k] += dots[k];
       }
       SyncWarp();
-    }
-    return own;
+    } while ((tile += groups.group_size * kPack) < groups.channels());
+    return totals;
   }
 
   // Calls f with the group's bits as a constant, where 4 stands for 5 too.
@@ -151,21 +163,17 @@ struct DotAndScatter {
     f(std::integral_constant<int, 0>{});
   }
 
-  // Sums each of four values over the group, and calls f(k, sum) in one lane for each. In the first
-  // two steps a lane gives half of its values away, which saves most of the shuffles.
+  // Sums each of four values over the group, and calls f(k, sum) in one lane for each.
   template <int kBits, typename F>
   JD_DEVICE void SumOverGroup(const A (&parts)[4], int lane, F f) const {
-    const auto halve = [&](A even, A odd, int bit) {
-      return (lane & bit ? odd : even) + ShuffleXor(lane & bit ? even : odd, bit);
-    };
     if constexpr (kBits >= 2) {
-      A sum = halve(halve(parts[0], parts[1], 1), halve(parts[2], parts[3], 1), 2);
+      A sum = SumTransposed(parts, lane);
       JD_UNROLL for (int bit = 2; bit < kBits; ++bit) sum += ShuffleXor(sum, 1 << bit);
       if (kBits == 4 && groups.group_bits == 5) sum += ShuffleXor(sum, 16);
       if (lane < 4) f(lane, sum);
     } else if constexpr (kBits == 1) {
-      f(lane, halve(parts[0], parts[1], 1));
-      f(lane + 2, halve(parts[2], parts[3], 1));
+      f(lane, SumTransposed(parts[0], parts[1], lane, 1));
+      f(lane + 2, SumTransposed(parts[2], parts[3], lane, 1));
     } else {
       JD_UNROLL for (int k = 0; k < 4; ++k) f(k, parts[k]);
     }
@@ -181,8 +189,7 @@ struct DotAndScatter {
     for (Count tile = 0; tile < channels; tile += stride * kParts) {
       const Count channel = tile + thread.lane * kWidth;
       const AtomicRows<A, kPack> sums(
-          gradients.data,
-          groups.RowsAt(thread.query.derivative_example, thread.query.head) + channel,
+          arrays.sums, groups.RowsAt(thread.query.derivative_example, thread.query.head) + channel,
           groups.row_stride);
       const auto vectors = Cotangents(thread.query, channel);
       bool has_channels[kParts];
@@ -191,7 +198,7 @@ struct DotAndScatter {
       const auto read_cotangents = [&](int first_vector) {
         JD_UNROLL for (int k = 0; k < kParts * kSiblings; ++k) {
           const int shift = k % kParts * stride, vector = first_vector + k / kParts;
-          if (thread.query.is_live && has_channels[k % kParts] &&
+          if (thread.query.is_live() && has_channels[k % kParts] &&
               vector < groups.vectors_per_query()) {
             cotangent[k % kParts][k / kParts] = vectors.template Load<kWidth>(vector, shift);
           }
@@ -211,15 +218,14 @@ struct DotAndScatter {
             }
           }
           const bool adds = !AreZeros(update);
-          if (adds & (rows[c] != kNoRow) & has_channels[part]) {
-            sums.Add(rows[c], part * stride, update);
-          }
+          sums.AddIf(adds & (rows[c] != kNoRow) & has_channels[part], rows[c], part * stride,
+                     update);
         }
       }
     }
   }
 
-  // Atomics are dear, and a sample on a whole pixel has corners that add nothing.
+  // Atomics are expensive, and a sample on a whole pixel has corners that add nothing.
   template <int kCount>
   static JD_DEVICE bool AreZeros(const A (&values)[kCount]) {
     typename ScalarMath<A>::Index bits = 0;
@@ -227,66 +233,53 @@ struct DotAndScatter {
     return bits << 1 == 0;
   }
 
-  JD_DEVICE void StoreGradients(
-      const Query& query, const Located& sample, int n,
-      const SampleGradients<ScalarMath<A>, Sampler> (&sums)[kSiblings]) const {
-    if (gradients.weights) {
-      JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
-        gradients.weights.Store(groups.WeightAt(query, n, sibling), sums[sibling].OfWeight());
-      }
-    }
-    if (kCorners > 1 && gradients.coordinates) {
-      const auto gradient =
-          sums[0].OfCoordinates(groups.sampler, sample.footprint, sample.site, sample.weight[0]);
-      gradients.coordinates.Store(groups.CoordinatesAt(query, n), gradient.along);
-    }
-  }
-
-  JD_DEVICE void List(const Query& query, const Located& sample, int n) const {
+  JD_DEVICE void List(const Query& query, const Sample& sample, int n) const {
     const Sampling& problem = groups.problem;
     const int64_t slice = query.batch * problem.heads + query.head;
     const int64_t at = (slice * problem.queries + query.index) * problem.samples + n;
-    if constexpr (kListsBoxes<Sampler>) {
-      ListBox(sample, at);
+    int32_t* const keys = arrays.boxes.keys.As<int32_t>();
+    if constexpr (kReadsBoxes<Sampler>) {
+      // The corners inside the image form a box, so XOR with its first numbers them from there.
+      int first_corner = 0;
+      JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
+        first_corner = 2 * first_corner + (sample.footprint.taps[axis].outside[0] != 0);
+      }
+      constexpr int kCount = kPack > 1 ? kStep : 1;  // A kernel with packs has aligned lists too.
+      const auto list = [&](int flips) {
+        JD_UNROLL for (int corner = 0; corner < kCorners; corner += kCount) {
+          ListCorners<kCount>(sample, at * kCorners, corner, flips);
+        }
+      };
+      if (!keys) return list(0);
+      keys[at] = sample.Row(first_corner);
+      list(first_corner);
     } else {
       JD_UNROLL_TWICE for (int corner = 0; corner < kCorners; ++corner) {
-        const int64_t entry = at * kCorners + corner;
-        listed.keys.As<int32_t>()[entry] = listed.targets.As<int32_t>()[entry] = sample.Row(corner);
-        JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
-          listed.coefficients.As<A>()[entry * kSiblings + sibling] =
-              sample.Coefficient(corner, sibling);
-        }
+        if (keys) keys[at * kCorners + corner] = sample.Row(corner);
+        ListCorners<1>(sample, at * kCorners, corner, 0);
       }
     }
   }
 
-  JD_DEVICE void ListBox(const Located& sample, int64_t at) const {
-    // The corners inside the image form a box, so XOR with its first numbers them from there.
-    int first_corner = 0;
-    JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-      first_corner = 2 * first_corner + (sample.footprint.taps[axis].outside[0] != 0);
-    }
-    listed.keys.As<int32_t>()[at] = sample.Row(first_corner);
-    constexpr int kCount = kPack > 1 ? 4 : 1;  // A kernel with packs has aligned lists too.
-    JD_UNROLL for (int corner = 0; corner < kCorners; corner += kCount) {
-      int32_t targets[kCount];
-      A coefficients[kCount];
-      JD_UNROLL for (int c = 0; c < kCount; ++c) {
-        targets[c] = sample.Row((corner + c) ^ first_corner);
-        coefficients[c] = sample.Coefficient((corner + c) ^ first_corner);
+  template <int kCount>
+  JD_DEVICE void ListCorners(const Sample& sample, int64_t at, int corner, int flips) const {
+    const BoxList& list = arrays.boxes;
+    uint32_t targets[kCount];
+    A coefficients[kSiblings][kCount];
+    JD_UNROLL for (int c = 0; c < kCount; ++c) {
+      targets[c] = sample.Row((corner + c) ^ flips);
+      JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
+        coefficients[sibling][c] = sample.Coefficient((corner + c) ^ flips, sibling);
       }
-      Pack<int32_t, kCount>::Store(listed.targets, at * kCorners + corner, targets);
-      Pack<A, kCount>::Store(listed.coefficients, at * kCorners + corner, coefficients);
     }
-  }
-
-  // Threads that meet at a row all store the same.
-  JD_DEVICE void Mark(const Query& query, const Located& sample) const {
-    const Sampling& problem = groups.problem;
-    JD_UNROLL_TWICE for (int corner = 0; corner < kCorners; ++corner) {
-      const int64_t row = sample.Row(corner);
-      if (row == kNoRow) continue;
-      touched.As<uint8_t>()[(query.batch * problem.rows + row) * problem.heads + query.head] = 1;
+    at += corner;
+    if (list.targets.dtype == DType::kUint16) {
+      Pack<uint16_t, kCount>::Store(list.targets, at, targets);
+    } else {
+      Pack<uint32_t, kCount>::Store(list.targets, at, targets);
+    }
+    JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
+      Pack<A, kCount>::Store(list.coefficients, at * kSiblings + sibling, coefficients[sibling]);
     }
   }
 };

@@ -1,8 +1,10 @@
 // Gather: the forward pass of the sampling ops, and its tangent.
+//
+//   forward   vector = sum over entries of  coefficient * data[row]
+//   tangent   vector = sum over entries of  coefficient * data'[row] + coefficient' * data[row]
 #pragma once
 
-#include "kernels/gpu/groups.h"
-#include "kernels/gpu/rows.h"
+#include "kernels/gpu/staged_boxes.h"
 
 namespace jaxdeform::gpu {
 
@@ -10,46 +12,67 @@ template <typename T, int kPack, typename Samples, bool kIsTangent>
 struct Gather {
   using A = Wide<T>;
   using Channels = Rows<T, kPack>;
-  using Located = typename Samples::template Located<A>;
-  using Thread = gpu::Thread<typename Samples::Query>;
+  using Sample = typename Samples::Sample;
+  using Thread = typename Groups<Samples>::Thread;
   using Count = typename Samples::Count;
   static constexpr int kCorners = Samples::kCorners, kSiblings = Samples::kSiblings;
   // A column is stored when all of its corners are in, so they are staged together.
   static constexpr int kStaged = Samples::kColumns || kCorners < 4 ? kCorners : 4;
   // In a tangent pass, the coefficients are followed by their tangents.
   static constexpr int kTerms = (kIsTangent ? 2 : 1) * kSiblings;
-  using Stage = StagedEntries<A, kStaged, kTerms>;
+  static constexpr bool kStagesBoxes = kReadsBoxes<typename Samples::Sampler> && kStaged == 4 &&
+                                       sizeof(T) * kPack == 16 && !kIsTangent && !Samples::kColumns;
+  using Stage = std::conditional_t<kStagesBoxes, StagedBoxes, StagedEntries<A, kStaged, kTerms>>;
   // Samples at a time, so that a lane asks for several rows before it waits for one.
   static constexpr int kBatch = kSiblings * kPack > 16 ? 1
                                 : kStaged < 4          ? 4 / kStaged
                                 : kPack == 4           ? 2
                                                        : 1;
   // The common kernels keep to 64 registers, so that many loads are in flight.
-  static constexpr int kBlocksPerCore =
+  static constexpr int kBlocksPerSm =
       kPack > 1 && kSiblings == 1 && Samples::kRank <= 2 && kCorners <= 4 && !kIsTangent ? 4 : 2;
 
   Groups<Samples> groups;
   SamplingTangents tangents;
 
+  Gather(const Pass& pass, const Plan& plan, const BackwardArrays&)
+      : groups(pass, plan), tangents(pass.tangents) {}
+
+  int64_t threads() const { return groups.threads(); }
+
   JD_DEVICE void operator()(int64_t index) const {
     const Sampling& problem = groups.problem;
     const Thread thread = groups.ThreadAt(index);
     const auto& query = thread.query;
-    const bool has_work = AnyInWarp(query.is_live);
+    const bool has_work = !Samples::kHasLevels || AnyInWarp(query.is_live());
     const int64_t rows_at = groups.RowsAt(query.data_example, query.head);
     const int64_t tangent_at = groups.RowsAt(query.derivative_example, query.head);
-    const int64_t vectors_at = groups.VectorsAt(query.batch, query.head, query.index);
-    for (Count tile = 0; tile < groups.channels(); tile += groups.group_size * kPack) {
+
+    const bool moves_logits = kIsTangent && groups.has_logits() && tangents.weights;
+    const A mean =
+        moves_logits ? groups.LogitsOf(thread).MeanOf(tangents.weights, thread.softmax) : 0;
+    Count tile = 0;
+    do {
       const Count channel = tile + thread.lane * kPack;
+      const int64_t at = rows_at + groups.Inside(channel);
       const Operands operands = {
-          {problem.data, rows_at + groups.Inside(channel), groups.row_stride},
+          {{problem.data, at, groups.row_stride},
+           {problem.data, at + groups.row_stride.elements, groups.row_stride}},
           {tangents.data ? tangents.data : problem.data, tangent_at + groups.Inside(channel),
            groups.row_stride},
-          {problem.vectors, vectors_at + channel, groups.row_stride},
-          query.exists && channel < groups.channels()};
-      Sums sum = {};
-      for (int first = 0; has_work && first < groups.count(); first += groups.samples_per_round) {
-        Round(thread, first, operands, sum);
+          channel,
+          mean};
+      Sums sum;
+      JD_NO_UNROLL for (bool carefully = false;; carefully = true) {  // See StagedBoxes::Add.
+        JD_UNROLL for (int i = 0; i < kSiblings * kPack; ++i) sum[i / kPack][i % kPack] = 0;
+        if (!has_work) break;
+        int first = 0;
+        do {
+          Round(thread, first, operands, carefully, sum);
+        } while ((first += groups.samples_per_round) < groups.count());
+        bool has_nan = false;
+        JD_UNROLL for (const A channel : sum[0]) has_nan |= channel != channel;
+        if (!kStagesBoxes || carefully || !AnyInWarp(has_nan)) break;
       }
       if constexpr (!Samples::kColumns) {
         if (groups.query_bits > groups.group_bits) {
@@ -59,58 +82,76 @@ struct Gather {
           }
         }
         JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
-          if (operands.has_channels && thread.sample == thread.lane) {
-            operands.vectors.Store(sibling, sum[sibling]);
+          if (HasChannels(query, channel) && thread.sample == thread.lane) {
+            VectorsOf(query, channel).Store(sibling, sum[sibling]);
           }
         }
       }
-    }
+    } while ((tile += groups.group_size * kPack) < groups.channels());
   }
 
  private:
   struct Operands {
-    Channels data, data_tangent, vectors;
-    bool has_channels;
+    Channels data[2];  // From row 0 on, and from row 1 on.
+    Channels data_tangent;
+    Count channel;
+    A mean_of_logit_tangents;
   };
 
   using Sums = A[kSiblings][kPack];
 
-  JD_DEVICE void Round(const Thread& thread, int first, const Operands& operands, Sums& sum) const {
+  JD_DEVICE bool HasChannels(const typename Samples::Query& query, Count channel) const {
+    return query.exists && channel < groups.channels();
+  }
+  JD_DEVICE Channels VectorsOf(const typename Samples::Query& query, Count channel) const {
+    return {groups.problem.vectors, groups.VectorsAt(query.flat, query.head) + channel,
+            groups.row_stride};
+  }
+
+  JD_DEVICE void Round(const Thread& thread, int first, const Operands& operands, bool carefully,
+                       Sums& sum) const {
     Stage& stage = SharedMemory<Stage>();
     const int n = first + thread.sample, length = groups.RoundLength(first);
-    const Located sample = groups.template Locate<A>(thread.query, n);
+    const Sample sample = groups.Locate(thread, n);
     JD_NO_UNROLL for (int corner = 0; corner < kCorners; corner += kStaged) {
-      Offer(stage, thread, sample, n, corner);
-      if constexpr (Samples::kColumns) {
-        JD_NO_UNROLL for (int j = 0; j < length; ++j) {
-          Sums column = {};
-          AddTerms<1>(stage, thread.first_slot + j, operands, column);
-          const int own = thread.SampleOf(j, first);
-          if (operands.has_channels && own < groups.count()) operands.vectors.Store(own, column[0]);
-        }
+      if constexpr (kStagesBoxes) {
+        stage.Offer(thread, sample, corner);
+        stage.Add(thread, length, operands.data, carefully, sum[0]);
       } else {
+        OfferEntries(stage, thread, sample, n, corner, operands.mean_of_logit_tangents);
         int slot = thread.first_slot;
         const int end = slot + length;
-        if constexpr (kBatch > 1) {
-          JD_NO_UNROLL for (; slot + kBatch <= end; slot += kBatch)
-              AddTerms<kBatch>(stage, slot, operands, sum);
+        if constexpr (Samples::kColumns) {
+          const Channels columns = VectorsOf(thread.query, operands.channel);
+          const int count = HasChannels(thread.query, operands.channel) ? groups.count() : 0;
+          JD_NO_UNROLL for (int vector = thread.SampleOf(0, first); slot != end; ++slot, ++vector) {
+            Sums column = {};
+            Add<1>(stage, slot, operands, column);
+            if (vector < count) columns.Store(vector, column[0]);
+          }
+        } else {
+          if constexpr (kBatch > 1) {
+            JD_NO_UNROLL for (; slot + kBatch <= end; slot += kBatch) {
+              Add<kBatch>(stage, slot, operands, sum);
+            }
+          }
+          JD_NO_UNROLL for (; slot != end; ++slot) Add<1>(stage, slot, operands, sum);
         }
-        JD_NO_UNROLL for (; slot != end; ++slot) AddTerms<1>(stage, slot, operands, sum);
       }
     }
   }
 
-  JD_DEVICE void Offer(Stage& stage, const Thread& thread, const Located& sample, int n,
-                       int corner) const {
-    typename Stage::RowRun rows;
-    typename Stage::CoefficientRun coefficients;
+  JD_DEVICE void OfferEntries(Stage& stage, const Thread& thread, const Sample& sample, int n,
+                              int corner, A mean) const {
+    Run<int32_t, kStaged> rows;
+    Run<A, kStaged * kTerms> coefficients;
     JD_UNROLL for (int c = 0; c < kStaged; ++c) rows[c] = sample.Row(corner + c);
     JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
       JD_UNROLL for (int c = 0; c < kStaged; ++c) {
         coefficients[sibling * kStaged + c] = sample.Coefficient(corner + c, sibling);
       }
       if constexpr (kIsTangent) {
-        const auto moved = TangentsOf(thread, sample, n, sibling);
+        const auto moved = groups.TangentsOf(tangents, thread.query, n, sample, sibling, mean);
         JD_UNROLL for (int c = 0; c < kStaged; ++c) {
           coefficients[(kSiblings + sibling) * kStaged + c] =
               moved.OfCoefficient(sample.footprint, corner + c);
@@ -118,7 +159,7 @@ struct Gather {
       }
     }
     // A coefficient of zero is what makes an entry ignored. A NaN coordinate's must reach the sum.
-    const A of_no_row = 0 * sample.footprint.Share(0);
+    const A of_no_row = 0 * sample.footprint.Weight(0);
     JD_UNROLL for (int i = 0; i < kTerms * kStaged; ++i) {
       if (rows[i % kStaged] == kNoRow) coefficients[i] = of_no_row;
     }
@@ -126,53 +167,41 @@ struct Gather {
     stage.Offer(thread, rows, coefficients);
   }
 
-  JD_DEVICE auto TangentsOf(const Thread& thread, const Located& sample, int n, int sibling) const {
-    A of_weight = 0;
-    Point<A, Samples::kRank> of_coordinates;
-    if (thread.query.is_live && n < groups.count()) {
-      if (tangents.weights) {
-        of_weight = tangents.weights.Load<A>(groups.WeightAt(thread.query, n, sibling));
-      }
-      if (kCorners > 1 && tangents.coordinates) {
-        tangents.coordinates.Load(groups.CoordinatesAt(thread.query, n), of_coordinates.along);
-      }
-    }
-    return SampleTangents<ScalarMath<A>, typename Samples::Sampler>(
-        groups.sampler, sample.footprint, sample.site, sample.weight[sibling], of_weight,
-        of_coordinates);
-  }
-
   // Adds the staged entries of kCount slots.
   template <int kCount>
-  JD_DEVICE void AddTerms(const Stage& stage, int slot, const Operands& operands, Sums& sum) const {
-    const auto add = [&](const Channels& source, int first_term) {
-      Pack<T, kPack> values[kCount][kStaged];
-      JD_UNROLL for (int k = 0; k < kCount; ++k) {
-        const auto rows = stage.RowsAt(slot + k);
-        JD_UNROLL for (int c = 0; c < kStaged; ++c) values[k][c] = source.Load(rows[c]);
+  JD_DEVICE void Add(const Stage& stage, int slot, const Operands& operands, Sums& sum) const {
+    if constexpr (kIsTangent) {
+      if (tangents.data) AddEntries<kCount>(stage, slot, operands.data_tangent, 0, sum);
+      if (tangents.OfCoefficients()) {
+        AddEntries<kCount>(stage, slot, operands.data[0], kSiblings * kStaged, sum);
       }
-      JD_UNROLL for (int k = 0; k < kCount; ++k) {
-        const auto coefficients = stage.CoefficientsAt(slot + k);
-        JD_UNROLL for (int term = 0; term < kSiblings * kStaged; ++term) {
-          const int sibling = term / kStaged, c = term % kStaged;
-          const A coefficient = coefficients[first_term + term];
-          JD_UNROLL for (int i = 0; i < kPack; ++i) {
-            A& own = sum[sibling][i];
-            if constexpr (kPack <= 4) {
-              if (coefficient != 0) own += coefficient * values[k][c][i];
-            } else {  // Round so many instructions, nvcc would branch.
-              const A more = own + coefficient * values[k][c][i];
-              own = coefficient != 0 ? more : own;
-            }
+    } else {
+      AddEntries<kCount>(stage, slot, operands.data[0], 0, sum);
+    }
+  }
+
+  template <int kCount>
+  static JD_DEVICE void AddEntries(const Stage& stage, int slot, const Channels& source,
+                                   int first_term, Sums& sum) {
+    Pack<T, kPack> values[kCount][kStaged];
+    JD_UNROLL for (int k = 0; k < kCount; ++k) {
+      const auto rows = stage.RowsAt(slot + k);
+      JD_UNROLL for (int c = 0; c < kStaged; ++c) values[k][c] = source.Load(rows[c]);
+    }
+    JD_UNROLL for (int k = 0; k < kCount; ++k) {
+      const auto coefficients = stage.CoefficientsAt(slot + k);
+      JD_UNROLL for (int term = 0; term < kSiblings * kStaged; ++term) {
+        const A coefficient = coefficients[first_term + term];
+        JD_UNROLL for (int i = 0; i < kPack; ++i) {
+          A& total = sum[term / kStaged][i];
+          if constexpr (kPack <= 4) {
+            if (coefficient != 0) total += coefficient * values[k][term % kStaged][i];
+          } else {  // Round so many instructions, nvcc would branch.
+            const A more = total + coefficient * values[k][term % kStaged][i];
+            total = coefficient != 0 ? more : total;
           }
         }
       }
-    };
-    if constexpr (kIsTangent) {
-      if (tangents.data) add(operands.data_tangent, 0);
-      if (tangents.MoveCoefficients()) add(operands.data, kSiblings * kStaged);
-    } else {
-      add(operands.data, 0);
     }
   }
 };

@@ -6,10 +6,9 @@
 // one query's samples.
 #pragma once
 
-#include "kernels/gpu/launch.h"
+#include "kernels/gpu/plan.h"
 #include "kernels/gpu/query_order.h"
 #include "kernels/gpu/samples.h"
-#include "kernels/gpu/shared.h"
 
 namespace jaxdeform::gpu {
 
@@ -17,74 +16,71 @@ namespace jaxdeform::gpu {
 // groups of a warp in different banks.
 constexpr int kSlots = kBlockSize + kBlockSize / 8;
 
-template <typename Query>
+template <typename A, typename Query>
 struct Thread {
   Query query;
   int lane;        // In its group.
   int sample;      // That it locates in a round, counted from the round's first.
   int first_slot;  // Of its group.
+  Softmax<A> softmax;
 
   // The sample that lane j of its group locates, in the round that starts at sample `first`.
   JD_DEVICE int SampleOf(int j, int first) const { return first + sample - lane + j; }
 };
 
-// Narrow heads go in bundles that fill half of a cache line. One alone would leave most of L1
-// empty.
-inline int BundleBits(const Sampling& problem) {
-  const int64_t bytes = problem.channels * ByteWidth(problem.data.dtype);
-  int bits = 0;
-  while (problem.heads % (2 << bits) == 0 && bytes << (bits + 1) <= 64 && bits < 3) ++bits;
-  return bits;
-}
-
 template <typename Samples>
 struct Groups : Samples {
+  using A = typename Samples::M::Real;
   using Count = typename Samples::Count;
+  using Thread = gpu::Thread<A, typename Samples::Query>;
   using Samples::problem;
 
   int group_bits, query_bits;  // Base-2 logarithms of the lanes of a group, and of a query's head.
   int group_size, samples_per_round, spare_slot_bits;
-  int bundle_bits;           // Of the heads in a bundle.
-  Divisor bundles, queries;  // Of a query, and of an example.
+  Divisor bundle, queries, bundles;  // The sizes of the axes that the groups are numbered along.
   QueryOrder order;
 
-  Groups(const Samples& samples, const AnyMap& map, int pack)
-      : Samples(samples),
-        group_bits(GroupBits(CeilDiv(problem.channels, pack))),
-        query_bits(group_bits),
-        bundle_bits(Samples::kHeadsLast ? 0 : BundleBits(problem)),
-        bundles(problem.heads >> bundle_bits),
+  Groups(const Pass& pass, const Plan& plan)
+      : Samples(pass),
+        group_bits(plan.group_bits),
+        query_bits(group_bits + plan.split_bits),
+        group_size(1 << group_bits),
+        samples_per_round(1 << query_bits),
+        spare_slot_bits(Max(group_bits, 3)),
+        bundle(plan.bundle),
         queries(problem.queries),
-        order(problem, map, kBlockSize >> group_bits >> bundle_bits) {
-    while (2 * threads() <= kResidentThreads && query_bits < GroupBits(problem.samples))
-      ++query_bits;
-    group_size = 1 << group_bits;
-    samples_per_round = 1 << query_bits;
-    spare_slot_bits = Max(group_bits, 3);
-  }
+        bundles(problem.heads / plan.bundle),
+        order(pass, plan.line_bits) {}
 
   int64_t threads() const {
     return (problem.batch * problem.queries * problem.heads) << query_bits;
   }
 
-  // Neighbouring groups are neighbouring queries of one bundle, which read neighbouring rows. But
-  // where the heads come last in the operands, they are the heads of one query.
-  JD_DEVICE Thread<typename Samples::Query> ThreadAt(int64_t index) const {
-    Count batch, head, query;
-    if constexpr (Samples::kHeadsLast) {
-      query = bundles.Divide(head = index >> query_bits);
-      batch = queries.Divide(query);
-    } else {
-      const Count item = index >> query_bits;
-      head = queries.Divide(query = item >> bundle_bits);
-      batch = bundles.Divide(head);
-      head = head << bundle_bits | (item & ((1 << bundle_bits) - 1));
-      query = order[query];
-    }
-    const bool exists = batch < Count(problem.batch);  // If not, it still reads from example 0.
+  // Groups are numbered as [batch, bundle, query, head in the bundle], so that a block has
+  // neighbouring queries, which read neighbouring rows. All of a warp's lanes call it.
+  JD_DEVICE Thread ThreadAt(int64_t index) const {
+    Count in_bundle = index >> query_bits, place = bundle.DivideShort(in_bundle);
+    Count of_bundle = queries.DivideShort(place), batch = bundles.DivideShort(of_bundle);
+    const bool exists = batch < Count(problem.batch);
+    batch = exists ? batch : 0;  // It still reads from example 0.
+    const Count head = of_bundle * Count(bundle.value()) + in_bundle;
     const int in_block = ThreadInBlock(), first = in_block & -group_size;
-    return {this->QueryAt(exists ? batch : 0, head, query, exists), in_block - first,
-            in_block & (samples_per_round - 1), first + (first >> spare_slot_bits)};
+    Thread thread = {this->QueryAt(batch, head, order.QueryAt(*this, batch, place), exists),
+                     in_block - first,
+                     in_block & (samples_per_round - 1),
+                     first + (first >> spare_slot_bits),
+                     {}};
+    if (this->has_logits()) thread.softmax = LogitsOf(thread).FindSoftmax();
+    return thread;
+  }
+
+  JD_DEVICE HeadOfLogits<A> LogitsOf(const Thread& thread) const {
+    return {problem.weights, this->WeightAt(thread.query, 0), thread.query.live_samples,
+            thread.sample, query_bits};
+  }
+
+  JD_DEVICE typename Samples::Sample Locate(const Thread& thread, int n) const {
+    return Samples::Locate(thread.query, n, this->SiteOf(thread.query.batch, n), thread.softmax);
   }
 
   JD_DEVICE Count channels() const {
@@ -102,9 +98,6 @@ struct Groups : Samples {
     return length;
   }
 };
-
-// What a corner that reads nothing loads all the same, and then ignores. A test costs more.
-JD_DEVICE int32_t AnyRowIfNone(int32_t row) { return row < 0 ? 0 : row; }
 
 // The entries that lanes hand to their groups: rows, and kTerms coefficients for each.
 template <typename A, int kCorners, int kTerms>

@@ -1,39 +1,131 @@
-// The GPU kernels, for CUDA and HIP. They only enqueue work on `stream`: none allocates, reads
-// device memory from the host or waits. A launch that fails throws std::runtime_error.
+// The GPU kernels, for CUDA and HIP, as plain C++ sees them. They only enqueue work on `stream`:
+// none allocates, reads device memory from the host or waits. A launch that fails throws
+// std::runtime_error.
 #pragma once
 
+#include <initializer_list>
+
+#include "kernels/gpu/sizes.h"
 #include "kernels/prelu.h"
 #include "kernels/sampling.h"
 
 namespace jaxdeform::gpu {
 
-// Whether a sampler's entries are listed a sample at a time, as a box of corners. Under any other
-// padding or interpolant two boxes could meet at one corner, so each entry is a box of its own.
+// The default is an H100, for plans that are made with no GPU at hand.
+struct Device {
+  int sms = 132;
+  bool is_present = false;
+};
+
+Device CurrentDevice();
+bool UseDevice(int ordinal);  // For this thread. False if there is no such GPU.
+
+// Whether runs of `bytes` bytes all start on 16-byte boundaries, in all of the arrays.
+inline bool AreAligned(std::initializer_list<Array> arrays, int64_t bytes) {
+  bool aligned = bytes % 16 == 0;
+  for (const Array& array : arrays) aligned &= reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+  return aligned;
+}
+
+// Whether a sample's corners form a box of distinct pixels, cut off at the image's edges. Under any
+// other padding or interpolant, two corners may be one pixel.
 template <typename Sampler>
-constexpr bool kListsBoxes = std::is_same_v<typename Sampler::Interpolant, Linear> &&
+constexpr bool kReadsBoxes = std::is_same_v<typename Sampler::Interpolant, Linear> &&
                              std::is_same_v<typename Sampler::Padding, Zeros>;
 
-// The sparse matrix written out as M boxes, for a scatter that repeats bit for bit.
+// Where samples do not read boxes, each corner counts as a box of one.
+inline int CornersOfBox(const AnyMap& map) {
+  int corners = 1;
+  VisitSampler(map, [&](const auto& sampler) {
+    if (kReadsBoxes<std::decay_t<decltype(sampler)>>) corners = sampler.kCorners;
+  });
+  return corners;
+}
+
+// The sparse matrix written out as M boxes for each head, for the scatters without atomics.
 //
 // A box's key is the first row that it reads, or kNoRow. Its corners are numbered from that one, so
 // all boxes with one key have the same target, or none, at each corner; and at any one corner no
-// two keys share a target.
-struct ListedEntries {
-  Array keys;          // [B, H, M] int32
-  Array targets;       // [B, H, M, corners] int32
+// two keys share a target. Without keys, the corners keep their usual order.
+struct BoxList {
+  Array keys;          // [B, H, M] int32. Only the sorted scatter has them.
+  Array targets;       // [B, H, M, corners] int32 or uint16. None is all ones.
   Array coefficients;  // [B, H, M, corners * siblings], in the wide type.
 };
 
-struct SortedScatter {
+struct Pass : SamplingPass {
+  bool is_deterministic = false;
+  bool accumulates = false;  // Whether it adds to what `gradients.data` holds, in the wide type.
+  BoxList boxes = {};        // For the released targets, which leave the sort to XLA.
+};
+
+// What the sampling kernels of a backward pass write. Each may be absent.
+struct BackwardArrays {
+  Array sums;  // The data's gradient in the wide type, which atomics add to.
+  BoxList boxes;
+  Array coordinates, weights;  // Gradients.
+
+  // For the fused ops, all but the last in the wide type.
+  Array locations;  // The gradient of each sample's location, from which the references' follows.
+  Array softmaxes;  // [B, Q, H, 2]: see Softmax. Only the merged scatter reads them from here.
+  Array logits;     // The logits' gradient, which follows from the weights'.
+
+  JD_INLINE bool NeedDots() const { return coordinates || weights || locations; }
+};
+
+struct Plan;
+
+// A kernel that is compiled for one sampler and one element type. Some have none.
+struct SamplingKernel {
+  void (*launch)(void* stream, const Pass&, const Plan&, const BackwardArrays&) = nullptr;
+  int (*blocks_per_sm)(const Device&) = nullptr;
+
+  explicit operator bool() const { return launch != nullptr; }
+};
+
+struct KernelSet {
+  int vector;  // The channels that a lane loads with one instruction.
+  // By Direction. The backward kernels are the dot, with or without the atomic scatter.
+  SamplingKernel by_groups[3], by_points[3];
+  SamplingKernel merged_scatter;
+};
+
+// The kernels with the widest vector that has at most `vector` channels.
+KernelSet KernelsFor(const Levels&, const Sampling&, int vector);
+KernelSet KernelsFor(const Window&, const Sampling&, int vector);
+KernelSet KernelsFor(const Pixels&, const Sampling&, int vector);
+KernelSet KernelsFor(const Indices&, const Sampling&, int vector);
+
+// The second step of the scatters without atomics.
+struct ListedScatter {
   int64_t batch, rows, heads, channels;
   int64_t boxes, corners, siblings, boxes_per_vector, vectors_per_example;
-  int64_t chunks, slots;  // There is a slot for each row, or else for each box.
-  int key_bits;           // The bits above these tell the heads apart in a flat sort.
 
-  ListedEntries entries;  // With each head's keys sorted, and the rest as they were.
+  BoxList list;
+  Array vectors;   // [B, M / boxes_per_vector, siblings, H, D]
+  Array gradient;  // [B, S, H, D]
+};
+
+// A block takes the rows of one head that agree in their low `band_bits` bits. It needs one
+// sibling, a gradient of the vectors' type, and no row with more than kBandEntries entries.
+void ScatterBanded(void* stream, const ListedScatter&, int band_bits);
+
+// Sorts many lists of one length by their keys' low bits. Equal keys keep their order.
+struct KeySort {
+  int64_t lists, length;
+  int passes, digit_bits;
+  // [lists, length] int32. The keys start in keys[0]. They end in keys[passes % 2], and the place
+  // that each came from in order[passes % 2].
+  Array keys[2], order[2];
+  Array counts;  // [lists, 2^digit_bits, tiles + 1] int32 scratch.
+};
+void SortKeys(void* stream, const KeySort&);
+
+// Each head's keys are sorted, and the rest of the list is as it was.
+struct SortedScatter : ListedScatter {
+  int64_t chunks, slots;  // There is a slot for each row, or else for each box.
+  int key_bits;           // Any bits above these are ignored.
   Array order;            // [B, H, M] int32: the box that each sorted key came from.
-  Array vectors;          // [B, M / boxes_per_vector, siblings, H, D]
-  Array gradient;         // [B, S, H, D], in the vectors' type, or in the wide one if it `adds`.
   bool adds;              // To what `gradient` holds, which is otherwise overwritten.
 
   // Scratch. A run of equal keys has a first part, and a carry in each later chunk that it reaches.
@@ -42,55 +134,16 @@ struct SortedScatter {
   Array starts;       // [B, H, S] int32: where each key's run starts.
   Array sources;      // [B, H, S, corners] int32: the key that has each row at each corner.
 };
-
-// The scatter of programs that were exported with format 1. It takes a corner at a time.
-struct SortedScatterV1 {
-  int64_t batch, rows, heads, channels;
-  int64_t samples, corners, siblings, samples_per_vector, chunks;
-
-  ListedEntries entries;
-  Array order, vectors;
-  Array sums;           // [B, S, H, D], in the wide type. Added to.
-  Array carries;        // [B, H, chunks, D] scratch, in the wide type.
-  Array carry_targets;  // [B, H, chunks] int32 scratch.
-};
-
-// For a 16-bit gradient of which few rows get anything. Only those rows of the wide sums are ever
-// zeroed or read, and the result is written in one sweep.
-struct SparseGradient {
-  Array touched;  // [B, S, H] booleans, scratch.
-  Array result;   // [B, S, H, D], in the data's type.
-};
-
-struct SamplingPass {
-  Sampling problem;
-  bool is_backward;
-  // `gradients.data` is in the wide type, and is added to by atomics. The reproducible way is to
-  // leave it out and ask for `entries`, then sort their keys and call ScatterSorted.
-  SamplingGradients gradients;
-  ListedEntries entries;
-  SamplingTangents tangents;  // With any, this is a tangent pass, and `is_backward` is false.
-  SparseGradient sparse;      // With it, `gradients.data` is scratch.
-  // If positive, so many consecutive samples read one image, and blocks merge their updates where
-  // the sampler and the width allow it.
-  int64_t merged_samples;
-};
-
-void RunSampling(void* stream, const SamplingPass&, const Levels&);
-void RunSampling(void* stream, const SamplingPass&, const Window&);
-void RunSampling(void* stream, const SamplingPass&, const Pixels&);
-void RunSampling(void* stream, const SamplingPass&, const Indices&);
-
 void ScatterSorted(void* stream, const SortedScatter&);
-void ScatterSorted(void* stream, const SortedScatterV1&);
 
-// The arrays have one size and wide type, and do not overlap.
-void Copy(void* stream, Array from, Array to);
+// The steps that go before and after the backward kernels of the fused ops.
+void StoreSoftmaxes(void* stream, const Sampling&, const BackwardArrays&);
+void StoreLogitGradients(void* stream, const Sampling&, const BackwardArrays&);
+void StoreReferenceGradients(void* stream, const Pass&, const BackwardArrays&);
+
 void Fill(void* stream, Array array, uint8_t byte);
-
-// The first and the last step of a SparseGradient.
-void ZeroTouchedRows(void* stream, Array touched, Array sums);
-void WriteRows(void* stream, Array touched, Array sums, Array result);
+void Copy(void* stream, Array from, Array to);
+void Round(void* stream, Array from, Array to);  // From float32 to a 16-bit type.
 
 void RunPrelu(void* stream, const Prelu&);
 

@@ -1,9 +1,9 @@
-#include "kernels/gpu/launch_sampling.h"
+#include "kernels/gpu/kernel_sets.h"
 
 namespace jaxdeform::gpu {
 
-void RunSampling(void* stream, const SamplingPass& pass, const Levels& map) {
-  LaunchSampling<VectorPer::kQuery>(stream, pass, map);
+KernelSet KernelsFor(const Levels& map, const Sampling& problem, int vector) {
+  return ChooseKernels<SamplesLast<false>>(map, problem.data.dtype, vector);
 }
 
 }  // namespace jaxdeform::gpu

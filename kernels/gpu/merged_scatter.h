@@ -4,237 +4,286 @@
 // A block takes a tile of neighbouring queries in one head, and the samples of theirs that read one
 // image. Its bins are pixels, wrapped round the image. Pixels that share a bin cost more atomics,
 // and never a wrong sum: a sum ends wherever its row changes.
+//
+// Sorted samples share their rows of data too, so it can take the dots on the same walk.
 #pragma once
 
 #include "kernels/gpu/block_sort.h"
-#include "kernels/gpu/launch.h"
+#include "kernels/gpu/box_walk.h"
+#include "kernels/gpu/plan.h"
 #include "kernels/gpu/query_order.h"
 #include "kernels/gpu/samples.h"
 
 namespace jaxdeform::gpu {
 
-// In a volume, a block's samples are too few for many to meet.
-template <typename Samples, int kPack>
-constexpr bool kCanMerge = Samples::kRank == 2 && Samples::kCorners <= 4 && kPack >= 4;
-
-// One lane's sums for the corners of a sample, which are a box of kSide x kSide pixels. It has four
-// channels, in runs of kWidth that lie `shift` apart.
-template <int kSide, int kWidth>
-class BoxSums {
- public:
-  static constexpr int kCorners = kSide * kSide, kParts = 4 / kWidth;
-  using RowRun = Run<int32_t, kCorners>;
-
-  // A part with no shift but the first is past the last channel.
-  JD_DEVICE BoxSums(const AtomicRows<float, 4>& target, const int (&shift)[kParts],
-                    const RowRun& rows)
-      : target_(target), shift_(shift), rows_(rows) {}
-
-  // Sorted boxes mostly stay, or move right by a pixel, which keeps the sums of their right column.
-  JD_DEVICE void MoveTo(const RowRun& rows) {
-    bool stays = true, slides = kSide > 1;
-    JD_UNROLL for (int c = 0; c < kCorners; ++c) stays &= rows[c] == rows_[c];
-    if (!stays) {
-      JD_UNROLL for (int c = 0; kSide > 1 && c < kCorners; c += 2) slides &=
-          rows[c] == rows_[c + 1];
-      FlushColumn(0);
-      if (kSide > 1 && !slides) FlushColumn(1);
-      JD_UNROLL for (int c = 0; c < kCorners; ++c) {
-        JD_UNROLL for (int i = 0; i < 4; ++i) {
-          Sum(c, i) = c % kSide < kSide - 1 && slides ? Sum((c + 1) % kCorners, i) : 0;
-        }
-      }
-    }
-    rows_ = rows;
-  }
-
-  template <typename Cotangent>
-  JD_DEVICE void Add(const Run<float, kCorners>& coefficients, const Cotangent (&parts)[kParts]) {
-    JD_UNROLL for (int i = 0; i < 4; ++i) {
-      const float cotangent = parts[i / kWidth][i % kWidth];
-      JD_UNROLL for (int c = 0; c < kCorners; ++c) Sum(c, i) += coefficients[c] * cotangent;
-    }
-  }
-
-  JD_DEVICE void Flush() const {
-    JD_UNROLL for (int column = 0; column < kSide; ++column) FlushColumn(column);
-  }
-
- private:
-  JD_DEVICE float& Sum(int corner, int i) { return sums_[corner][i / kWidth][i % kWidth]; }
-
-  JD_DEVICE void FlushColumn(int column) const {
-    JD_UNROLL for (int c = column; c < kCorners; c += kSide) {
-      if (rows_[c] == kNoRow) continue;
-      JD_UNROLL for (int part = 0; part < kParts; ++part) {
-        if (part == 0 || shift_[part] != 0) target_.Add(rows_[c], shift_[part], sums_[c][part]);
-      }
-    }
-  }
-
-  AtomicRows<float, 4> target_;
-  const int (&shift_)[kParts];
-  RowRun rows_;
-  float sums_[kCorners][kParts][kWidth] = {};
-};
-
 template <typename T, typename Samples>
 class MergedScatter {
   static constexpr int kCorners = Samples::kCorners, kBoxSide = kCorners == 4 ? 2 : 1;
-  static constexpr int kOwn = kCorners == 4 ? 4 : 8, kCapacity = kOwn * kBlockSize;  // Samples.
-  static constexpr int kBinsSide = 32;
-  static constexpr int kBatch = 4;  // Samples whose cotangents a lane asks for at a time.
-  using Sort = BlockSort<kBinsSide * kBinsSide>;
+  static constexpr int kPerThread = MergedSamplesPerThread(kCorners);
+  static constexpr int kCapacity = kPerThread * kBlockSize;  // Samples.
+  static constexpr int kBatch =
+      kCorners == 4 ? 2 : 4;  // Cotangents that a lane asks for at a time.
+  static constexpr int kPadded = kCapacity + 2 * kBatch;
+  static constexpr int kTileChannels = 4 * kMaxGroup;
+  static constexpr uint32_t kNoQuery = ~0u;
+  using Sort = BlockSort<kMergedBinsSide * kMergedBinsSide>;
+  using Sample = typename Samples::Sample;
 
+  // All of a box but its rows. A sample of one corner has no fraction.
   struct Box {
-    Run<int32_t, kCorners> rows;
-    Run<float, kCorners> coefficients;
+    float weight;
     uint32_t vector;  // Counted within the example.
+    float fraction[2];
   };
+  static constexpr int kBoxWords = kCorners == 4 ? 4 : 2;
 
   struct Shared {
     Sort sort;
-    SharedArray<int32_t, (kCapacity + kBatch) * kCorners> rows;
-    SharedArray<float, (kCapacity + kBatch) * kCorners> coefficients;
-    SharedArray<uint32_t, kCapacity + kBatch> vectors;
+    SharedArray<uint32_t, kCapacity> queries;       // Of the tile.
+    SharedArray<int32_t, kPadded * kCorners> rows;  // The walk replaces them by the dots' bits.
+    SharedArray<uint32_t, kPadded * kBoxWords> boxes;
 
-    JD_DEVICE void Put(int place, const Box& box) {
-      rows.Store(place * kCorners, box.rows);
-      coefficients.Store(place * kCorners, box.coefficients);
-      vectors.Store(place, box.vector);
+    JD_DEVICE void Put(int place, const Run<int32_t, kCorners>& box_rows, const Box& box) {
+      rows.Store(place * kCorners, box_rows);
+      const auto words = BitCast<Run<uint32_t, 4>>(box);
+      Run<uint32_t, kBoxWords> kept;
+      JD_UNROLL for (int i = 0; i < kBoxWords; ++i) kept[i] = words[i];
+      boxes.Store(place * kBoxWords, kept);
+    }
+    JD_DEVICE Box BoxAt(int place) const {
+      const auto kept = boxes.template LoadRun<kBoxWords>(place * kBoxWords);
+      Run<uint32_t, 4> words = {};
+      JD_UNROLL for (int i = 0; i < kBoxWords; ++i) words[i] = kept[i];
+      return BitCast<Box>(words);
     }
   };
 
- public:
-  static constexpr int kBlocksPerCore = 3;
+  // A thread takes sample n of kPerThread queries, which lie evenly spread over the tile.
+  struct Thread {
+    uint32_t batch, head, tile, first_channel, first_query;
+    int n;
+  };
 
-  MergedScatter(const Samples& samples, const AnyMap& map, int64_t samples_per_image, Array sums)
-      : samples_(samples),
-        sums_(sums),
-        group_bits_(GroupBits(samples.problem.channels / 4)),
-        part_length_(Min(samples_per_image, kMaxGroup)),
-        tile_queries_(kCapacity / part_length_.value()),
-        parts_(CeilDiv(samples.problem.samples, part_length_.value())),
-        tiles_(CeilDiv(samples.problem.queries, tile_queries_)),
-        heads_(samples.problem.heads),
-        order_(samples.problem, map, tile_queries_) {}
+  // What a thread remembers of a sample throughout the walk, in 16 bits: three flags for each axis,
+  // and above those its place in the list. Two samples share a register.
+  static constexpr int kFlagBits = 6;
+
+  static JD_DEVICE uint32_t FlagsOf(const Sample& sample) {
+    uint32_t flags = 0;
+    JD_UNROLL for (int axis = 0; kCorners == 4 && axis < 2; ++axis) {
+      const auto& taps = sample.footprint.taps[axis];
+      flags |= ((taps.outside[0] & 1) | (taps.outside[kBoxSide - 1] & 2) | (taps.is_flat & 4))
+               << 3 * axis;
+    }
+    return flags;
+  }
+
+  static JD_DEVICE void Keep(uint32_t (&kept)[kPerThread / 2], int k, uint32_t bits) {
+    if constexpr (kCorners == 4) kept[k / 2] = Pinned(kept[k / 2] | bits << k % 2 * 16);
+  }
+
+  // Enough of the sample for its coefficients, and with its flags and site for its gradients.
+  static JD_DEVICE Sample SampleOf(const Box& box, uint32_t flags = 0,
+                                   const typename Samples::Site& site = {}) {
+    Sample sample = {site, {}, {box.weight}};
+    JD_UNROLL for (int axis = 0; axis < 2; ++axis) {
+      auto& taps = sample.footprint.taps[axis];
+      JD_UNROLL for (int tap = 0; tap < kBoxSide; ++tap) {
+        taps.outside[tap] = AllBitsIf<uint32_t>(flags >> 3 * axis & 1 << tap);
+      }
+      taps.is_flat = AllBitsIf<uint32_t>(flags >> 3 * axis & 4);
+      sample.footprint.fraction[axis] = box.fraction[axis];
+    }
+    return sample;
+  }
+
+ public:
+  static constexpr int kBlocksPerSm = 3;
+
+  MergedScatter(const Pass& pass, const Plan& plan, const BackwardArrays& arrays)
+      : samples_(pass),
+        arrays_(arrays),
+        takes_dots_(arrays.NeedDots()),
+        group_bits_(GroupBits(pass.problem.channels / 4)),
+        tile_queries_(plan.merged.queries),
+        part_length_(plan.merged.samples),
+        channel_tiles_(CeilDiv(pass.problem.channels, kTileChannels)),
+        parts_(CeilDiv(pass.problem.samples, plan.merged.samples)),
+        tiles_(CeilDiv(pass.problem.queries, tile_queries_)),
+        heads_(pass.problem.heads),
+        order_(pass, plan.merged.line_bits) {}
 
   int64_t threads() const {
-    return samples_.problem.batch * heads_.value() * tiles_.value() * parts_.value() * kBlockSize;
+    return samples_.problem.batch * heads_.value() * tiles_.value() * parts_.value() *
+           channel_tiles_.value() * kBlockSize;
   }
 
   JD_DEVICE void operator()(int64_t index) const {
     Shared& shared = SharedMemory<Shared>();
-    int64_t part = uint64_t(index) / kBlockSize;
-    uint32_t tile = parts_.Divide(part), head = tiles_.Divide(tile);
-    const uint32_t batch = heads_.Divide(head);
-
-    Box boxes[kOwn];
-    int bins[kOwn], places[kOwn], count = kCapacity;
-    bool is_far = false;
-    JD_UNROLL for (int k = 0; k < kOwn; ++k) {
-      places[k] = k * kBlockSize + ThreadInBlock();
-      const auto pixel = Locate(batch, head, tile, int(part), places[k], boxes[k]);
-      const int bin = pixel[0] % kBinsSide * kBinsSide + pixel[1] % kBinsSide;
-      bins[k] = ReadsAny(boxes[k]) ? bin : Sort::kNoBin;
-      if (k == 0) is_far = IsFar(pixel);
+    const Thread thread = ThreadAt(index);
+    JD_NO_UNROLL for (uint32_t i = ThreadInBlock(); i < tile_queries_; i += kBlockSize) {
+      const uint32_t place = thread.tile * tile_queries_ + i;
+      const bool exists = place < uint32_t(samples_.problem.queries);
+      shared.queries.Store(i, exists ? order_.QueryAt(samples_, thread.batch, place) : kNoQuery);
     }
     shared.sort.Clear();
-    // Samples that are far apart would not meet, so they are left as they are.
-    const bool sorts = CountInBlock(is_far) <= kBlockSize / 2;
-    if (sorts) count = shared.sort.Place(bins, places);
-    JD_UNROLL for (int k = 0; k < kOwn; ++k) {
-      if (!sorts || bins[k] != Sort::kNoBin) shared.Put(places[k], boxes[k]);
-    }
-    if (ThreadInBlock() < kBatch) shared.Put(count + ThreadInBlock(), EmptyBox());
     SyncBlock();
-    HasVectorAtomics() ? Add<4>(shared, count, batch, head) : Add<1>(shared, count, batch, head);
+
+    uint32_t kept[kPerThread / 2] = {};
+    const int count = ListBoxes(shared, thread, kept);
+    SyncBlock();
+    HasVectorAtomics() ? Walk<4>(shared, thread, count) : Walk<1>(shared, thread, count);
+    if constexpr (kCorners == 4) {
+      if (!takes_dots_) return;
+      SyncBlock();
+      StoreGradients(shared, ThreadAt(index), kept);
+    }
   }
 
  private:
-  // The block's sample number `own`. Returns the pixel of its first corner.
-  JD_DEVICE Point<uint32_t, 2> Locate(uint32_t batch, uint32_t head, uint32_t tile, int part,
-                                      uint32_t own, Box& box) const {
-    const uint32_t in_tile = part_length_.Divide(own), place = tile * tile_queries_ + in_tile;
-    const int n = part * int(part_length_.value()) + own;
-    const bool exists = in_tile < tile_queries_ && place < uint32_t(samples_.problem.queries) &&
-                        n < samples_.count();
-    const uint32_t query = order_[place];
-    const auto sample =
-        samples_.template Locate<float>(samples_.QueryAt(batch, head, query, exists), n);
-    JD_UNROLL for (int c = 0; c < kCorners; ++c) {
-      box.rows[c] = sample.Row(c);
-      box.coefficients[c] = sample.Coefficient(c);
+  // Blocks are numbered as [batch, head, tile, part of the samples, tile of the channels].
+  JD_DEVICE Thread ThreadAt(int64_t index) const {
+    int64_t channel_tile = uint64_t(index) / kBlockSize, part = channel_tiles_.Divide(channel_tile);
+    uint32_t tile = Pinned(uint32_t(parts_.Divide(part))), head = tiles_.DivideShort(tile),
+             in_part = Pinned(uint32_t(ThreadInBlock()));
+    const uint32_t batch = heads_.DivideShort(head),
+                   first_query = part_length_.DivideShort(in_part);
+    return {batch,       head,
+            tile,        uint32_t(channel_tile * kTileChannels),
+            first_query, int(part * part_length_.value() + in_part)};
+  }
+
+  JD_DEVICE typename Samples::Query QueryOf(const Shared& shared, const Thread& thread,
+                                            int k) const {
+    const uint32_t stride = tile_queries_ / kPerThread;
+    const bool has_sample = thread.first_query < stride && thread.n < samples_.count();
+    const uint32_t query =
+        has_sample ? shared.queries.Load(thread.first_query + k * stride) : kNoQuery;
+    const bool exists = query != kNoQuery;
+    return samples_.QueryAt(thread.batch, thread.head, exists ? query : 0, exists);
+  }
+
+  // Locates the block's samples, and lists their boxes in shared memory. Returns how many.
+  JD_DEVICE int ListBoxes(Shared& shared, const Thread& thread,
+                          uint32_t (&kept)[kPerThread / 2]) const {
+    const auto site = samples_.SiteOf(thread.batch, thread.n);
+    Box boxes[kPerThread];
+    Run<int32_t, kCorners> rows[kPerThread];
+    int bins[kPerThread], places[kPerThread], count = kCapacity;
+    bool is_far = false;
+    JD_UNROLL for (int k = 0; k < kPerThread; ++k) {
+      const auto query = QueryOf(shared, thread, k);
+      Softmax<float> softmax = {};
+      if (samples_.has_logits()) {
+        softmax = arrays_.softmaxes
+                      .As<Softmax<float>>()[query.flat * uint32_t(heads_.value()) + query.head];
+      }
+      const Sample sample = samples_.Locate(query, thread.n, site, softmax);
+      Keep(kept, k, FlagsOf(sample));
+      int32_t common_bits = kNoRow;
+      JD_UNROLL for (int c = 0; c < kCorners; ++c) common_bits &= rows[k][c] = sample.Row(c);
+      const bool is_column = Samples::kColumns && query.exists;
+      boxes[k] = {sample.weight[0],
+                  is_column ? query.index * samples_.count() + thread.n : query.index,
+                  {sample.footprint.fraction[0], sample.footprint.fraction[1]}};
+      const auto& pixel = sample.footprint.first_pixel;
+      const int bin = pixel[0] % kMergedBinsSide * kMergedBinsSide + pixel[1] % kMergedBinsSide;
+      bins[k] = common_bits != kNoRow ? bin : Sort::kNoBin;
+      places[k] = k * kBlockSize + ThreadInBlock();
+      if (k == 0) is_far = IsFar(pixel);
     }
-    box.vector = !exists ? 0 : Samples::kColumns ? query * samples_.count() + n : query;
-    return sample.footprint.first_pixel;
-  }
-
-  static JD_DEVICE Box EmptyBox() {
-    Box box = {};
-    JD_UNROLL for (int c = 0; c < kCorners; ++c) box.rows[c] = kNoRow;
-    return box;
-  }
-
-  static JD_DEVICE bool ReadsAny(const Box& box) {
-    int32_t common_bits = kNoRow;
-    JD_UNROLL for (int c = 0; c < kCorners; ++c) common_bits &= box.rows[c];
-    return common_bits != kNoRow;
+    // Samples that are far apart would not meet, so they are left as they are.
+    const bool sorts = CountInBlock(is_far) <= kBlockSize / 2;
+    if (sorts) count = shared.sort.Place(bins, places);
+    JD_UNROLL for (int k = 0; k < kPerThread; ++k) {
+      const bool is_listed = !sorts || bins[k] != Sort::kNoBin;
+      if (is_listed) shared.Put(places[k], rows[k], boxes[k]);
+      Keep(kept, k, (is_listed ? places[k] : count) << kFlagBits);
+    }
+    if (ThreadInBlock() < 2 * kBatch) {  // Boxes that read nothing, for the walk's last steps.
+      Run<int32_t, kCorners> none;
+      JD_UNROLL for (int c = 0; c < kCorners; ++c) none[c] = kNoRow;
+      shared.Put(count + ThreadInBlock(), none, {});
+    }
+    return count;
   }
 
   // Whether a sample is so far from one of a nearby query that the bins could not hold both.
   static JD_DEVICE bool IsFar(const Point<uint32_t, 2>& pixel) {
     bool is_far = false;
     JD_UNROLL for (int axis = 0; axis < 2; ++axis) {
-      is_far |= ShuffleXor(pixel[axis], kMaxGroup / 2) - pixel[axis] + kBinsSide / 2 > kBinsSide;
+      const uint32_t distance = ShuffleXor(pixel[axis], kMaxGroup / 2) - pixel[axis];
+      is_far |= distance + kMergedBinsSide / 2 > kMergedBinsSide;
     }
     return is_far;
   }
 
-  // Each group takes an equal chunk of the boxes. Its lanes' channels interleave in runs of kWidth,
-  // so that its atomics fill whole sectors.
+  // Each group takes an equal chunk of the boxes. An odd number of batches in a chunk keeps the
+  // groups of a warp in different banks.
   template <int kWidth>
-  JD_DEVICE void Add(const Shared& shared, int count, uint32_t batch, uint32_t head) const {
-    using Sums = BoxSums<kBoxSide, kWidth>;
-    constexpr int kParts = Sums::kParts, kRound = kBlockSize * kBatch;
-    const int lane = ThreadInBlock() & ((1 << group_bits_) - 1), stride = kWidth << group_bits_;
-    const int chunk = ((count << group_bits_) + kRound - 1) / kRound * kBatch;
+  JD_DEVICE void Walk(Shared& shared, const Thread& thread, int count) const {
+    constexpr int kRound = kBlockSize * kBatch;
+    const int lane = ThreadInBlock() & ((1 << group_bits_) - 1);
+    const int chunk = (((count << group_bits_) + kRound - 1) / kRound | 1) * kBatch;
     const int begin = (ThreadInBlock() >> group_bits_) * chunk;
-    const int end = begin + chunk < count ? begin + chunk : count;
-    const int channels = begin < end ? int(samples_.problem.channels) : 0;
-    const int64_t sums_at = samples_.RowsAt(samples_.problem.derivative_example[batch], head);
-    for (int channel = lane * kWidth; channel < channels; channel += stride * kParts) {
-      const Rows<T, 4> cotangents(samples_.problem.vectors,
-                                  samples_.VectorsAt(batch, head, 0) + channel,
-                                  samples_.row_stride);
-      int shift[kParts] = {};
-      JD_UNROLL for (int part = 1; part < kParts; ++part) {
-        if (channel + part * stride < channels) shift[part] = part * stride;
+    const int padding = (count + kBatch - 1) / kBatch * kBatch;
+    if (!AnyInWarp(begin < count)) return;
+    const auto query = samples_.QueryAt(thread.batch, thread.head, 0, false);
+
+    BoxWalk<T, kBoxSide, kWidth> walk(samples_, query, arrays_.sums,
+                                      thread.first_channel + lane * kWidth, kWidth << group_bits_,
+                                      takes_dots_);
+    typename decltype(walk)::Channels cotangents[kBatch] = {};
+    JD_NO_UNROLL for (int next = begin; next < begin + chunk; next += kBatch) {
+      const int at = next < padding ? next : padding;
+      Box boxes[kBatch];
+      JD_UNROLL for (int k = 0; k < kBatch; ++k) {
+        boxes[k] = shared.BoxAt(at + k);
+        walk.LoadCotangent(boxes[k].vector, cotangents[k]);
       }
-      Sums sums({sums_, sums_at + channel, samples_.row_stride}, shift,
-                shared.rows.template LoadRun<kCorners>(begin * kCorners));
-      JD_NO_UNROLL for (int at = begin; at < end; at += kBatch) {
-        const auto vectors = shared.vectors.template LoadRun<kBatch>(at);
-        Pack<T, kWidth> values[kBatch][kParts];
-        JD_UNROLL for (int k = 0; k < kBatch * kParts; ++k) {
-          values[k / kParts][k % kParts] =
-              cotangents.template Load<kWidth>(vectors[k / kParts], shift[k % kParts]);
+      float dots[kBatch];
+      JD_UNROLL for (int k = 0; k < kBatch; ++k) {
+        walk.MoveTo(shared.rows.template LoadRun<kCorners>((at + k) * kCorners));
+        walk.Add(SampleOf(boxes[k]), cotangents[k]);
+        if constexpr (kCorners == 4) dots[k] = takes_dots_ ? walk.Dot(cotangents[k]) : 0;
+      }
+      if constexpr (kCorners == 4) {
+        if (!takes_dots_) continue;
+        JD_NO_UNROLL for (int mask = 4; mask < 1 << group_bits_; mask *= 2) {
+          JD_UNROLL for (float& dot : dots) dot += ShuffleXor(dot, mask);
         }
+        SyncWarp();
         JD_UNROLL for (int k = 0; k < kBatch; ++k) {
-          sums.MoveTo(shared.rows.template LoadRun<kCorners>((at + k) * kCorners));
-          sums.Add(shared.coefficients.template LoadRun<kCorners>((at + k) * kCorners), values[k]);
+          if (lane < 4 && next < padding)
+            shared.rows.Store((at + k) * 4 + lane, BitCast<int32_t>(dots[k]));
         }
       }
-      sums.Flush();
+    }
+    walk.Flush();
+  }
+
+  JD_DEVICE void StoreGradients(const Shared& shared, const Thread& thread,
+                                const uint32_t (&kept)[kPerThread / 2]) const {
+    const auto site = samples_.SiteOf(thread.batch, thread.n);
+    JD_UNROLL for (int k = 0; k < kPerThread; ++k) {
+      const auto query = QueryOf(shared, thread, k);
+      if (!query.exists) continue;
+      const uint32_t bits = kept[k / 2] >> k % 2 * 16 & 0xffff, place = bits >> kFlagBits;
+      const Sample sample = SampleOf(shared.BoxAt(place), bits, site);
+      const auto dots = BitCast<Run<float, 4>>(shared.rows.template LoadRun<4>(place * 4));
+      typename Samples::Gradients sums[1];
+      JD_UNROLL for (int c = 0; c < 4; ++c) sums[0].Add(sample.footprint, c, dots[c]);
+      samples_.StoreGradients(arrays_, query, thread.n, sample, sums);
     }
   }
 
   Samples samples_;
-  Array sums_;
+  BackwardArrays arrays_;
+  bool takes_dots_;
   int group_bits_;
-  Divisor part_length_;  // The samples of each query that a block takes.
   uint32_t tile_queries_;
-  Divisor parts_, tiles_, heads_;
+  Divisor part_length_;  // The samples of each query that a block takes.
+  Divisor channel_tiles_, parts_, tiles_, heads_;
   QueryOrder order_;
 };
 

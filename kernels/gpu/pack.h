@@ -46,6 +46,27 @@ class Pack {
     return LoadIf(wanted, array.As<T>(), offset);
   }
 
+  // Keeps what it holds unless `wanted`. Given a plain `if`, nvcc would join the load to its uses,
+  // and wait for it before it starts the next.
+  JD_DEVICE void ReloadIf(bool wanted, const T* data) {
+#if defined(__CUDA_ARCH__)
+    [[maybe_unused]] Word* const word = words_.word;
+    if constexpr (kBytes == 16) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+          : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3])
+          : "l"(data), "r"(uint32_t{wanted}));
+      return;
+    } else if constexpr (kBytes == 8) {
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+                   : "+r"(word[0]), "+r"(word[1])
+                   : "l"(data), "r"(uint32_t{wanted}));
+      return;
+    }
+#endif
+    if (wanted) *this = LoadIf(true, data, 0);
+  }
+
   template <typename A>
   static JD_DEVICE void Store(const Array& array, int64_t offset, const A (&values)[kCount]) {
     Store(array.As<T>() + offset, values);
@@ -54,7 +75,7 @@ class Pack {
   template <typename A>
   static JD_DEVICE void Store(T* to, const A (&values)[kCount]) {
     Elements elements;
-    if constexpr (sizeof(T) == 2 && kCount > 1) {
+    if constexpr (sizeof(T) == 2 && std::is_class_v<T> && kCount > 1) {
       Words pairs;
       JD_UNROLL for (int i = 0; i < kCount; i += 2) {
         pairs.word[i / 2] = RoundPair<T>(values[i], values[i + 1]);
@@ -84,31 +105,28 @@ class Pack {
   Words words_ = {};
 };
 
-// Stands for float32, bfloat16 or float16, whichever the array turns out to hold.
-struct AnyFloat {};
+// Stands for bfloat16 or float16, whichever the array holds, so that one scalar kernel serves both.
+// It converts both ways and selects, with no branch.
+struct Any16 {};
 
 template <>
-class Pack<AnyFloat, 1> {
+class Pack<Any16, 1> {
  public:
   static JD_DEVICE Pack LoadIf(bool wanted, const Array& array, int64_t offset) {
+    const uint16_t bits = wanted ? array.As<uint16_t>()[offset] : 0;
+    const float as_bfloat16 = ToFloat(BFloat16{bits}), as_float16 = ToFloat(Float16{bits});
     Pack pack;
-    if (wanted) pack.value_ = array.Load<float>(offset);
+    pack.value_ = array.dtype == DType::kBFloat16 ? as_bfloat16 : as_float16;
     return pack;
   }
   static JD_DEVICE void Store(const Array& array, int64_t offset, const float (&values)[1]) {
-    array.Store(offset, values[0]);
+    const uint16_t as_bfloat16 = ToBFloat16(values[0]).bits, as_float16 = ToFloat16(values[0]).bits;
+    array.As<uint16_t>()[offset] = array.dtype == DType::kBFloat16 ? as_bfloat16 : as_float16;
   }
   JD_DEVICE float operator[](int) const { return value_; }
 
  private:
   float value_ = 0;
 };
-
-// The sum over the lanes whose numbers differ from this one's only in bits [low, high).
-template <typename A>
-JD_DEVICE A SumOverLanes(A value, int low, int high) {
-  JD_NO_UNROLL for (int bit = low; bit < high; ++bit) value += ShuffleXor(value, 1 << bit);
-  return value;
-}
 
 }  // namespace jaxdeform::gpu

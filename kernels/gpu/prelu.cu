@@ -1,8 +1,7 @@
 // PReLU, in either pass, in one sweep over memory. Every thread keeps the same slopes throughout,
 // so their sums stay in its registers, and need no atomics.
-#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/lanes.h"
 #include "kernels/gpu/launch.h"
-#include "kernels/gpu/pack.h"
 
 namespace jaxdeform::gpu {
 

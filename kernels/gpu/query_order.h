@@ -1,37 +1,42 @@
 // The order in which blocks take the queries.
 #pragma once
 
+#include "kernels/gpu/kernels.h"
 #include "kernels/gpu/vendor.h"
 #include "kernels/query_images.h"
 
 namespace jaxdeform::gpu {
 
-// Queries that are the pixels of an image go in bands of a few lines, column by column. Any run of
-// them is then a compact tile, whose samples share most of their rows. The lines left over at an
-// image's end, and all other queries, stay as they are.
+// Queries that are the pixels of an image go in strips of 2^line_bits lines, column by column. Any
+// run of them is then a compact tile, whose samples share most of their rows. The lines left over
+// at an image's end, and all other queries, stay as they are.
 class QueryOrder {
  public:
-  QueryOrder(const Sampling& problem, const AnyMap& map, int tile_queries) {
-    const auto* levels = std::get_if<Levels>(&map);
-    if ((levels && levels->table) || problem.queries > INT32_MAX) return;  // On the device.
-    while (4 << 2 * band_bits_ <= tile_queries) ++band_bits_;  // A tile is about square.
-    for (const auto [start, lines, width] : ImagesOfQueries(problem, map, 0)) {
-      const int64_t band = width << band_bits_, length = (lines >> band_bits_) * band;
+  QueryOrder(const Pass& pass, int line_bits) : line_bits_(line_bits) {
+    if (line_bits == 0 || pass.problem.queries > INT32_MAX) return;
+    if (const auto* map = std::get_if<Levels>(&pass.map); map && (map->table || map->first_query)) {
+      levels_on_device_ = Min(map->count, kMaxImages);
+      return;
+    }
+    for (const auto [start, lines, width] : ImagesOfQueries(pass.problem, pass.map, 0)) {
+      const int64_t strip = width << line_bits, length = (lines >> line_bits) * strip;
       if (length == 0 || count_ == kMaxImages) continue;
-      images_[count_++] = {uint32_t(start), uint32_t(length), uint32_t(width), Divisor(band)};
+      images_[count_++] = {uint32_t(start), uint32_t(length), uint32_t(width), Divisor(strip)};
     }
   }
 
-  // The query that comes at `place`.
-  template <typename Count>
-  JD_DEVICE Count operator[](Count place) const {
+  // The query that comes at `place` in an example.
+  template <typename Samples, typename Count>
+  JD_DEVICE Count QueryAt(const Samples& samples, Count batch, Count place) const {
     JD_NO_UNROLL for (int i = 0; i < count_; ++i) {
       const Image& image = images_[i];
-      uint32_t rest = uint32_t(place) - image.start;
-      if (rest >= image.length) continue;
-      const uint32_t band = image.band.Divide(rest), column = rest >> band_bits_;
-      const uint32_t line = (band << band_bits_) + rest - (column << band_bits_);
-      return image.start + line * image.width + column;
+      uint32_t in_strip = uint32_t(place) - image.start;
+      if (in_strip >= image.length) continue;
+      image.strip.DivideShort(in_strip);
+      return Transpose(place, in_strip, image.width);
+    }
+    if constexpr (Samples::kHasLevels && Samples::kRank > 1) {
+      if (levels_on_device_ > 0) return FindOnDevice(samples, batch, place);
     }
     return place;
   }
@@ -40,10 +45,41 @@ class QueryOrder {
   static constexpr int kMaxImages = 4;  // The levels after those are small.
   struct Image {
     uint32_t start, length, width;
-    Divisor band;
+    Divisor strip;
   };
 
-  int band_bits_ = 0, count_ = 0;
+  JD_DEVICE uint32_t Transpose(uint32_t place, uint32_t in_strip, uint32_t width) const {
+    const uint32_t column = in_strip >> line_bits_, line = in_strip - (column << line_bits_);
+    return place - in_strip + line * width + column;
+  }
+
+  // For a traced table, or a shard of the pixels. A strip may start anywhere in a line. Whatever
+  // the device's arrays hold, the strips are disjoint and among the queries, so this is an order.
+  template <typename Samples, typename Count>
+  JD_DEVICE uint32_t FindOnDevice(const Samples& samples, Count batch, uint32_t place) const {
+    constexpr int kRank = Samples::kRank;
+    const Levels& map = samples.sampler.map;
+    const uint32_t first = map.first_query ? map.first_query[batch] & INT32_MAX : 0;
+    const uint32_t pixel = first + place, last = first + uint32_t(samples.problem.queries);
+    uint32_t end = first;
+    JD_NO_UNROLL for (int level = 0; level < levels_on_device_; ++level) {
+      const auto site = samples.SiteOf(batch, map.FirstSample(level));
+      uint32_t pixels = 1;
+      JD_UNROLL for (int axis = 0; axis < kRank; ++axis) pixels *= site.size[axis];
+      const uint32_t start = site.start, begin = start > end ? start : end;
+      if (start + pixels <= begin) continue;
+      end = start + pixels < last ? start + pixels : last;
+      if (pixel >= end) continue;
+      const uint32_t width = site.size[kRank - 1];
+      if (pixel < begin || width > (end - begin) >> line_bits_) break;
+      const uint32_t strip = width << line_bits_, in_strip = (pixel - begin) % strip;
+      if (strip > end - (pixel - in_strip)) break;
+      return Transpose(place, in_strip, width);
+    }
+    return place;
+  }
+
+  int line_bits_, count_ = 0, levels_on_device_ = 0;
   Image images_[kMaxImages] = {};
 };
 

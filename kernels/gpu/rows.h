@@ -9,13 +9,17 @@ namespace jaxdeform::gpu {
 // 4 GiB, so that an address takes one multiply-add.
 struct RowStride {
   uint32_t elements, bytes, wide_bytes;
+
+  RowStride(uint32_t count, DType dtype)
+      : elements(count), bytes(count * ByteWidth(dtype)), wide_bytes(count * 4) {}
 };
 
 template <int kPack, typename T>
 JD_DEVICE T* RowAddress(T* first, uint32_t row, const RowStride& stride) {
-  if constexpr (kPack == 1) return first + WideProduct(row, stride.elements);
   const uint32_t bytes = sizeof(T) == 2 ? stride.bytes : stride.wide_bytes;
-  return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + WideProduct(row, bytes));
+  const uint64_t offset =
+      kPack == 1 ? WideProduct(row, stride.elements) * sizeof(T) : WideProduct(row, bytes);
+  return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + offset);
 }
 
 // `offset` is where the lane's channels are in row 0, and `shift` moves on to further ones.
@@ -23,11 +27,16 @@ template <typename T, int kPack>
 class Rows {
  public:
   JD_DEVICE Rows(const Array& array, int64_t offset, RowStride stride)
-      : first_(array.As<T>() + offset), stride_(stride) {}
+      : first_(Pinned(array.As<T>() + offset)), stride_(stride) {}
 
   template <int kCount = kPack>
   JD_DEVICE Pack<T, kCount> Load(uint32_t row, int shift = 0) const {
     return Pack<T, kCount>::LoadIf(true, RowAddress<kPack>(first_ + shift, row, stride_), 0);
+  }
+  // Leaves `pack` as it is unless `wanted`.
+  template <int kCount>
+  JD_DEVICE void LoadIf(bool wanted, uint32_t row, Pack<T, kCount>& pack, int shift = 0) const {
+    pack.ReloadIf(wanted, RowAddress<kPack>(first_ + shift, row, stride_));
   }
   JD_DEVICE void Store(uint32_t row, const Wide<T> (&values)[kPack]) const {
     Pack<T, kPack>::Store(RowAddress<kPack>(first_, row, stride_), values);
@@ -39,14 +48,14 @@ class Rows {
 };
 
 template <>
-class Rows<AnyFloat, 1> {
+class Rows<Any16, 1> {
  public:
   JD_DEVICE Rows(const Array& array, int64_t offset, RowStride stride)
       : array_(array), offset_(offset), stride_(stride) {}
 
   template <int kCount = 1>
-  JD_DEVICE Pack<AnyFloat, 1> Load(uint32_t row, int shift = 0) const {
-    return Pack<AnyFloat, 1>::LoadIf(true, array_, At(row) + shift);
+  JD_DEVICE Pack<Any16, 1> Load(uint32_t row, int shift = 0) const {
+    return Pack<Any16, 1>::LoadIf(true, array_, At(row) + shift);
   }
   JD_DEVICE void Store(uint32_t row, const float (&values)[1]) const {
     array_.Store(At(row), values[0]);
@@ -60,18 +69,19 @@ class Rows<AnyFloat, 1> {
   RowStride stride_;
 };
 
+// A corner that reads nothing may load row 0 all the same, and ignore it, where a test costs more.
+JD_DEVICE int32_t AnyRowIfNone(int32_t row) { return row < 0 ? 0 : row; }
+
 // Rows that many threads add to. It hides its pointer, so that no plain addition can reach them.
 template <typename A, int kPack>
 class AtomicRows {
  public:
   JD_DEVICE AtomicRows(const Array& array, int64_t offset, RowStride stride)
-      : first_(array.As<A>() + offset), stride_(stride) {}
+      : first_(Pinned(array.As<A>() + offset)), stride_(stride) {}
 
-  JD_DEVICE void Add(uint32_t row, int shift, const A (&values)[1]) const {
-    AtomicAdd(RowAddress<kPack>(first_ + shift, row, stride_), values[0]);
-  }
-  JD_DEVICE void Add(uint32_t row, int shift, const float (&values)[4]) const {
-    AtomicAdd4(RowAddress<kPack>(first_ + shift, row, stride_), values);
+  template <int kCount>
+  JD_DEVICE void AddIf(bool wanted, uint32_t row, int shift, const A (&values)[kCount]) const {
+    AtomicAddIf(wanted, RowAddress<kPack>(first_ + shift, row, stride_), values);
   }
 
  private:

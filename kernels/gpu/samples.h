@@ -1,8 +1,9 @@
-// Reads a query's samples, and locates them.
+// Reads a query's samples and locates them, and stores their gradients or reads their tangents.
+// Every sampling kernel goes through here, and so do the fused ops' two hooks.
 #pragma once
 
 #include "kernels/gpu/rows.h"
-#include "kernels/sampling.h"
+#include "kernels/gpu/softmax.h"
 
 namespace jaxdeform::gpu {
 
@@ -25,63 +26,96 @@ struct ScalarMath {
   }
 };
 
-// One query in one head, with all that its samples have in common.
-template <typename Count, int kRank>
-struct Query {
-  Count batch, head, index;                // `index` is counted within the example.
-  Count data_example, derivative_example;  // That serve `batch`; see Sampling.
-  int64_t weights_at, coordinates_at;
-  Point<uint32_t, kRank> origin;
-  bool exists;   // False in the tail of a launch.
-  bool is_live;  // It exists, and is not masked.
-};
+// One instruction where the counts have 32 bits.
+JD_DEVICE int64_t Times(uint32_t a, uint32_t b) { return WideProduct(a, b); }
+JD_DEVICE int64_t Times(int64_t a, uint32_t b) { return a * b; }
 
-// Past a query's last sample, or in a dead query, it reads nothing.
-template <typename A, typename Sampler, int kSiblings>
-struct Sample {
-  typename Sampler::template SiteType<ScalarMath<A>> site;
-  typename Sampler::template FootprintType<ScalarMath<A>> footprint;
-  A weight[kSiblings];
+// Where a head's samples lie, with weights [B, Q, H, N] and coordinates [B, Q, H, N, rank]. Both
+// places count samples, and `query` is counted over the whole batch.
+template <bool kHasColumns>
+struct SamplesLast {
+  static constexpr bool kColumns = kHasColumns;
+  static constexpr int kSiblings = 1;
+  uint32_t heads, samples;
 
-  JD_DEVICE int32_t Row(int corner) const { return footprint.Row(corner); }
-  JD_DEVICE A Coefficient(int corner, int sibling = 0) const {
-    return footprint.Share(corner) * weight[sibling];
+  explicit SamplesLast(const Sampling& problem) : heads(problem.heads), samples(problem.samples) {}
+
+  template <typename Count>
+  JD_DEVICE Count WeightAt(Count query, Count head, uint32_t n, int /*sibling*/ = 0) const {
+    return (query * heads + head) * samples + n;
+  }
+  template <typename Count>
+  JD_DEVICE Count PointAt(Count query, Count head, uint32_t n) const {
+    return WeightAt(query, head, n);
   }
 };
 
-// Whether a kernel with packs can take the problem: it counts rows, vectors and bytes in 32 bits.
-// Any other would fill the largest GPUs.
-inline bool HasShortCounts(const Sampling& problem) {
-  const int64_t vectors = problem.queries * problem.VectorsPerQuery();
-  return problem.heads * problem.channels < 1 << 30 &&
-         problem.batch * Max(problem.rows, vectors) * problem.heads <= INT32_MAX;
-}
+// One query in one head, with all that its samples have in common.
+template <typename Count, int kRank>
+struct Query {
+  Count batch, head;
+  Count index, flat;                       // Within the example, and over the whole batch.
+  Count data_example, derivative_example;  // That serve `batch`; see Sampling.
+  Point<uint32_t, kRank> origin;
+  bool exists;       // False in the tail of a launch.
+  int live_samples;  // None if it does not exist, or is masked.
 
-template <typename SamplerType, VectorPer kVectorPer, bool kHasShortCounts>
+  JD_DEVICE bool is_live() const { return live_samples > 0; }
+};
+
+// With kIsFast, counts of rows, vectors and coordinates have 32 bits, and pairs of coordinates are
+// aligned.
+template <typename A, typename SamplerType, typename Layout, bool kIsFast>
 struct Samples {
   using Sampler = SamplerType;
-  using Count = std::conditional_t<kHasShortCounts, uint32_t, int64_t>;
+  using Map = decltype(Sampler::map);
+  using M = ScalarMath<A>;
+  using Count = std::conditional_t<kIsFast, uint32_t, int64_t>;
   static constexpr int kRank = Sampler::kRank, kCorners = Sampler::kCorners,
-                       kSiblings = SiblingsOf(kVectorPer);
-  static constexpr bool kColumns = kVectorPer == VectorPer::kSample;
-  static constexpr bool kHeadsLast = std::is_same_v<Sampler, IndexSampler>;
+                       kSiblings = Layout::kSiblings, kAlignment = kIsFast && kRank == 2 ? 2 : 1;
+  static constexpr bool kColumns = Layout::kColumns;
+  // Which of the optional operands this op can have.
+  static constexpr bool kHasLevels = std::is_base_of_v<Levels, Map>;
+  static constexpr bool kMayHaveReferences =
+      kHasLevels && !std::is_integral_v<typename Sampler::StoredType>;
+  static constexpr bool kMayHaveLogits =
+      kMayHaveReferences || (std::is_same_v<Map, Window> && !kColumns);
+
   using Query = gpu::Query<Count, kRank>;
-  template <typename A>
-  using Located = Sample<A, Sampler, kSiblings>;
+  using Site = typename Sampler::template SiteType<M>;
+  using Footprint = typename Sampler::template FootprintType<M>;
+  using Gradients = SampleGradients<M, Sampler>;
+
+  // Past a query's last sample, or in a dead query, it reads nothing.
+  struct Sample {
+    Site site;
+    Footprint footprint;
+    A weight[kSiblings];
+
+    JD_DEVICE int32_t Row(int corner) const { return footprint.Row(corner); }
+    JD_DEVICE A Coefficient(int corner, int sibling = 0) const {
+      return footprint.Weight(corner) * weight[sibling];
+    }
+  };
 
   Sampling problem;
-  Sampler sampler;
+  Sampler sampler = {};
+  Layout layout;
   RowStride row_stride;
-  Divisor queries_per_index;
   bool is_broadcast;
+  bool has_listed_levels = false;  // A short cut for the commonest levels.
 
-  Samples(const Sampling& sampling, const Sampler& chosen)
-      : problem(sampling),
-        sampler(chosen),
-        queries_per_index(problem.layout.queries_per_index),
+  explicit Samples(const Pass& pass)
+      : problem(pass.problem),
+        layout(problem),
+        row_stride(problem.heads * problem.channels, problem.data.dtype),
         is_broadcast(problem.data_example || problem.derivative_example) {
-    const uint32_t elements = problem.heads * problem.channels;
-    row_stride = {elements, elements * uint32_t(ByteWidth(problem.data.dtype)), elements * 4};
+    VisitSampler(pass.map, [&](const auto& chosen) {
+      if constexpr (std::is_same_v<decltype(chosen), const Sampler&>) sampler = chosen;
+    });
+    if constexpr (kHasLevels) {
+      has_listed_levels = !sampler.map.table && problem.samples <= Levels::kListedSamples;
+    }
   }
 
   JD_DEVICE int count() const {
@@ -89,85 +123,181 @@ struct Samples {
     return int(problem.samples);
   }
   JD_DEVICE int vectors_per_query() const { return kColumns ? count() : kSiblings; }
+  JD_DEVICE bool has_logits() const { return kMayHaveLogits && problem.weights_are_logits; }
 
-  static JD_DEVICE int64_t Times(Count a, uint32_t b) {
-    if constexpr (kHasShortCounts) return WideProduct(a, b);
-    return a * b;
-  }
-
-  // The layouts are those of Sampling, chosen here while compiling.
   JD_DEVICE Query QueryAt(Count batch, Count head, Count index, bool exists) const {
-    Query query = {batch, head, index, batch, batch, 0, 0, {}, exists, false};
+    const Count flat = batch * Count(problem.queries) + index;
+    Query query = {batch, head, index, flat, batch, batch, {}, exists, 0};
     if (is_broadcast) {
       query.data_example = problem.data_example[batch];
       query.derivative_example = problem.derivative_example[batch];
     }
-    Count flat = batch * Count(problem.queries) + index;
-    query.is_live = exists && problem.IsLive(flat);
+    if (exists && (!kHasLevels || problem.IsLive(flat))) query.live_samples = count();
     query.origin = sampler.map.template Origin<kRank>(batch, index);
-    const Count heads = problem.heads;
-    if constexpr (kHeadsLast) {
-      query.weights_at = Times(flat * kSiblings * heads, count()) + head;
-      query.coordinates_at = Times(queries_per_index.Divide(flat) * heads, count()) + head;
-    } else {
-      query.weights_at = Times(flat * heads + head, count());
-      query.coordinates_at = query.weights_at * kRank;
-    }
     return query;
   }
 
-  JD_DEVICE int64_t WeightAt(const Query& query, int n, int sibling) const {
-    if (kHeadsLast) return query.weights_at + WideProduct(sibling * count() + n, problem.heads);
-    return query.weights_at + uint32_t(n);
+  JD_DEVICE Count WeightAt(const Query& query, int n, int sibling = 0) const {
+    return layout.WeightAt(query.flat, query.head, n, sibling);
   }
-  JD_DEVICE int64_t CoordinatesAt(const Query& query, int n) const {
-    if (kHeadsLast) return query.coordinates_at + WideProduct(n, problem.heads);
-    return query.coordinates_at + uint32_t(n) * kRank;
+  JD_DEVICE Count CoordinatesAt(const Query& query, int n) const {
+    return layout.PointAt(query.flat, query.head, n) * kRank;
   }
-
   // Where channel 0 of a head is in an example's first row, of the data or of its derivative.
   JD_DEVICE int64_t RowsAt(Count example, Count head) const {
     return Times(example * Count(problem.rows) * Count(problem.heads) + head, problem.channels);
   }
   // Likewise in a query's first vector.
-  JD_DEVICE int64_t VectorsAt(Count batch, Count head, Count index) const {
-    const Count vector = (batch * Count(problem.queries) + index) * vectors_per_query();
-    return Times(vector * Count(problem.heads) + head, problem.channels);
+  JD_DEVICE int64_t VectorsAt(Count flat_query, Count head) const {
+    return Times(flat_query * vectors_per_query() * Count(problem.heads) + head, problem.channels);
+  }
+
+  JD_DEVICE Site SiteOf(Count batch, int n) const {
+    const auto narrow = [&] {
+      if constexpr (kHasLevels) {
+        const int listed = sampler.map.level_of[uint32_t(n) % Levels::kListedSamples];
+        if (has_listed_levels) return sampler.map.template StaticSite<kRank>(listed);
+      }
+      return sampler.map.template SiteOf<kRank>(batch, n < count() ? n : 0);
+    }();
+    Site site;
+    site.start = narrow.start;
+    JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
+      site.size[axis] = narrow.size[axis];
+      site.tap[axis] = narrow.tap[axis];
+    }
+    return site;
   }
 
   // A sample that is to read nothing takes the same steps, on zeros: a branch would cost more.
-  template <typename A>
-  JD_DEVICE Located<A> Locate(const Query& query, int n) const {
-    using M = ScalarMath<A>;
-    Located<A> sample;
+  // `softmax` is used only if the weights are logits.
+  JD_DEVICE Sample Locate(const Query& query, int n, const Site& site,
+                          const Softmax<A>& softmax) const {
+    Sample sample = {site, {}, {}};
     Point<typename Sampler::template Coordinate<M>, kRank> coordinates;
-    const bool is_live = query.is_live && n < count();
+    const bool is_live = n < query.live_samples;
     JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) sample.weight[sibling] = 1;
     if (is_live) {
-      const int64_t at = CoordinatesAt(query, n);
+      const Count at = CoordinatesAt(query, n);
       if constexpr (std::is_integral_v<typename Sampler::StoredType>) {
         JD_UNROLL for (int i = 0; i < kRank; ++i) {
           coordinates[i] = problem.coordinates.As<int32_t>()[at + i];
         }
       } else {
-        problem.coordinates.Load(at, coordinates.along);
+        problem.coordinates.Load<kAlignment>(at, coordinates.along);
       }
       JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
-        if (!problem.weights) break;
+        if (!kHasLevels && !problem.weights) break;
         sample.weight[sibling] = problem.weights.Load<A>(WeightAt(query, n, sibling));
       }
+      if (has_logits()) {
+        sample.weight[0] = softmax.WeightOf(sample.weight[0]);
+        if constexpr (kMayHaveReferences) {  // On levels, the two hooks come together.
+          const Frame frame = FrameOf(query, n, site);
+          JD_UNROLL for (int i = 0; i < kRank; ++i) {
+            coordinates[i] = frame.centre[i] + coordinates[i] * frame.step[i];
+          }
+        }
+      }
     }
-    const auto site = sampler.map.template SiteOf<kRank>(query.batch, is_live ? n : 0);
     Point<typename M::Index, kRank> signed_origin;
-    sample.site.start = site.start;
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-      sample.site.size[axis] = site.size[axis];
-      sample.site.tap[axis] = site.tap[axis];
       signed_origin[axis] = int32_t(query.origin[axis]);
     }
-    sample.footprint = sampler.template Locate<M>(coordinates, sample.site, signed_origin);
+    sample.footprint = sampler.template Locate<M>(coordinates, site, signed_origin);
     if (!is_live) sample.footprint.Clear();
     return sample;
+  }
+
+  // The sample exists.
+  JD_DEVICE void StoreGradients(const BackwardArrays& arrays, const Query& query, int n,
+                                const Sample& sample, const Gradients (&sums)[kSiblings]) const {
+    if (arrays.weights) {
+      JD_UNROLL for (int sibling = 0; sibling < kSiblings; ++sibling) {
+        arrays.weights.Store(WeightAt(query, n, sibling), sums[sibling].OfWeight());
+      }
+    }
+    if constexpr (kCorners > 1) {
+      const Count at = CoordinatesAt(query, n);
+      auto gradient =
+          sums[0].OfCoordinates(sampler, sample.footprint, sample.site, sample.weight[0]);
+      if constexpr (kMayHaveReferences) {
+        if (has_logits()) {
+          if (arrays.locations) {
+            Array{arrays.locations.data, kDTypeOf<A>}.Store<kAlignment>(at, gradient.along);
+          }
+          const Frame frame = FrameOf(query, n, sample.site);
+          JD_UNROLL for (int i = 0; i < kRank; ++i) gradient[i] *=
+              query.is_live() ? frame.step[i] : 0;
+        }
+      }
+      if (arrays.coordinates) arrays.coordinates.Store<kAlignment>(at, gradient.along);
+    }
+  }
+
+  // `mean` is that of the logits' tangents, as in softmax.h.
+  JD_DEVICE SampleTangents<M, Sampler> TangentsOf(const SamplingTangents& tangents,
+                                                  const Query& query, int n, const Sample& sample,
+                                                  int sibling, A mean) const {
+    A of_weight = 0;
+    Point<A, kRank> of_location;
+    if (n < query.live_samples) {
+      if (tangents.weights) {
+        of_weight = tangents.weights.Load<A>(WeightAt(query, n, sibling));
+        if (has_logits()) of_weight = sample.weight[0] * (of_weight - mean);
+      }
+      if (kCorners > 1 && tangents.coordinates) {
+        tangents.coordinates.Load(CoordinatesAt(query, n), of_location.along);
+      }
+      if constexpr (kCorners > 1 && kMayHaveReferences) {
+        if (has_logits()) MoveWithReference(tangents, query, n, sample.site, of_location);
+      }
+    }
+    return {sampler, sample.footprint, sample.site, sample.weight[sibling], of_weight, of_location};
+  }
+
+ private:
+  // A sample's reference, in the coordinates' order: location = centre + offset * step.
+  struct Frame {
+    Point<A, kRank> centre, step;
+    Count at;
+    A box_scale;
+  };
+
+  JD_DEVICE Frame FrameOf(const Query& query, int n, const Site& site) const {
+    const References& references = problem.references;
+    const int level = sampler.map.LevelOf(n);
+    Frame frame = {};
+    frame.at =
+        (query.flat * Count(references.count.value()) + references.IndexOf(sampler.map, level, n)) *
+        Count(references.width);
+    references.array.Load<kAlignment>(frame.at, frame.centre.along);
+    if (references.are_boxes) {
+      references.array.Load<kAlignment>(frame.at + kRank, frame.step.along);
+      frame.box_scale = references.box_scales[level];
+      JD_UNROLL for (int i = 0; i < kRank; ++i) frame.step[i] *= frame.box_scale;
+    } else {
+      JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
+        frame.step[Map::template StoredAxis<kRank>(axis)] = Reciprocal(M::ToReal(site.size[axis]));
+      }
+    }
+    return frame;
+  }
+
+  // Turns the offset's tangent into the location's: offset' * step + centre' + offset * step'.
+  JD_DEVICE void MoveWithReference(const SamplingTangents& tangents, const Query& query, int n,
+                                   const Site& site, Point<A, kRank>& tangent) const {
+    const Frame frame = FrameOf(query, n, site);
+    A of_centre[kRank] = {}, of_size[kRank] = {}, offset[kRank] = {};
+    if (tangents.references) tangents.references.Load(frame.at, of_centre);
+    if (tangents.references && problem.references.are_boxes) {
+      tangents.references.Load(frame.at + kRank, of_size);
+      problem.coordinates.Load(CoordinatesAt(query, n), offset);
+    }
+    JD_UNROLL for (int i = 0; i < kRank; ++i) {
+      const A scaled = tangents.coordinates ? tangent[i] * frame.step[i] : 0;
+      tangent[i] = scaled + of_centre[i] + offset[i] * of_size[i] * frame.box_scale;
+    }
   }
 };
 

@@ -1,20 +1,22 @@
 // Scatter without atomics: boxes sorted by key, and each run of equal keys summed in order.
 //
 // The sorted list is cut into chunks, so that no thread's share grows with the length of a run. A
-// first launch sums, for each corner, every part of a run that lies in one chunk. A second gives
+// first launch sums, for each corner, every part of a run that lies in one chunk. The last gives
 // each row of the gradient to one thread, which adds up the parts that have it as their target.
-#include "kernels/gpu/kernels.h"
+// Between the two, the parts of very long runs are summed in a tree.
 #include "kernels/gpu/launch.h"
-#include "kernels/gpu/pack.h"
 
 namespace jaxdeform::gpu {
 
-// What both launches know of the scratch. All that they read from it is checked, as device data.
+// The children of a node in the tree of carries.
+constexpr int kFanOut = 16;
+
+// What all launches know of the scratch. All that they read from it is checked, as device data.
 struct SortedRuns : SortedScatter {
   Divisor packs, chunk_length;
 
   JD_DEVICE uint32_t KeyAt(int64_t slice, uint32_t i) const {
-    return entries.keys.As<uint32_t>()[slice * boxes + i] & ((1u << key_bits) - 1);
+    return list.keys.As<uint32_t>()[slice * boxes + i] & ((1u << key_bits) - 1);
   }
   // Of corner 0 and channel 0.
   JD_DEVICE int64_t FirstPartAt(int64_t slice, uint32_t key, uint32_t start) const {
@@ -23,13 +25,17 @@ struct SortedRuns : SortedScatter {
   JD_DEVICE int64_t CarryAt(int64_t slice, int64_t chunk) const {
     return (slice * chunks + chunk) * corners * channels;
   }
+  JD_DEVICE bool StartsWith(int64_t slice, int64_t chunk, uint32_t key) const {
+    const int64_t begin = chunk * chunk_length.value();
+    return begin < boxes && KeyAt(slice, begin) == key;
+  }
 };
 
 // A thread takes one pack of channels through one chunk, at kStep corners.
 template <typename T, int kPack, int kStep>
 struct SumRuns {
   using A = Wide<T>;
-  static constexpr int kBlocksPerCore = sizeof(A) == 4 ? 3 : 2;
+  static constexpr int kBlocksPerSm = sizeof(A) == 4 ? 3 : 2;
 
   SortedRuns runs;
   Divisor steps, chunks, heads, boxes_per_vector;
@@ -68,8 +74,8 @@ struct SumRuns {
     const int corner = int(step) * kStep;
     const int64_t first_entry = slice * runs.boxes * runs.corners + corner;
     const Boxes boxes = {
-        runs.entries.targets.As<uint32_t>() + first_entry,
-        runs.entries.coefficients.As<A>() + first_entry * siblings(),
+        runs.list.targets.As<uint32_t>() + first_entry,
+        runs.list.coefficients.As<A>() + first_entry * siblings(),
         (batch * runs.vectors_per_example * runs.heads + head) * runs.channels + channel};
 
     uint32_t key = runs.KeyAt(slice, begin), box = order[begin], start = begin;
@@ -137,6 +143,28 @@ struct SumRuns {
   }
 };
 
+// One level of the tree. If the kFanOut * span chunks from an aligned one on all start with a carry
+// of the same run, the first gets the sum of them all. The level below has summed each `span`.
+template <typename A>
+struct SumCarries {
+  SortedRuns runs;
+  int64_t span;
+  Divisor width, nodes;  // The numbers in a carry, and the nodes of this level in a head.
+
+  JD_DEVICE void operator()(int64_t element) const {
+    int64_t node = width.Divide(element);
+    const int64_t slice = nodes.Divide(node), chunk = node * kFanOut * span;
+    const int64_t begin = chunk * runs.chunk_length.value();
+    if (slice >= runs.batch * runs.heads || begin == 0 || begin >= runs.boxes) return;
+    const uint32_t key = runs.KeyAt(slice, begin - 1);
+    if (key >= runs.rows || !runs.StartsWith(slice, chunk + kFanOut * span - 1, key)) return;
+    A* const carries = runs.carries.As<A>() + runs.CarryAt(slice, chunk) + element;
+    A sum = 0;
+    JD_UNROLL for (int i = 0; i < kFanOut; ++i) sum += carries[i * span * width.value()];
+    carries[0] = sum;
+  }
+};
+
 // A thread takes one pack of channels in one row of one head.
 template <typename T, int kPack>
 struct SumParts {
@@ -165,10 +193,15 @@ struct SumParts {
       if (start >= runs.boxes) continue;
       add(runs.first_parts, runs.FirstPartAt(slice, key, start) + corner * runs.channels);
       uint32_t in_chunk = start;
-      for (int64_t chunk = runs.chunk_length.Divide(in_chunk) + 1;; ++chunk) {
-        const int64_t begin = chunk * runs.chunk_length.value();
-        if (begin >= runs.boxes || runs.KeyAt(slice, begin) != key) break;
+      int64_t chunk = runs.chunk_length.Divide(in_chunk) + 1;
+      while (runs.StartsWith(slice, chunk, key)) {
         add(runs.carries, runs.CarryAt(slice, chunk) + corner * runs.channels);
+        int64_t span = 1;  // The chunks whose carries that one has summed.
+        while ((chunk & (kFanOut * span - 1)) == 0 &&
+               runs.StartsWith(slice, chunk + kFanOut * span - 1, key)) {
+          span *= kFanOut;
+        }
+        chunk += span;
       }
     }
     Pack<T, kPack>::Store(runs.gradient, thread * kPack, sum);
@@ -178,9 +211,9 @@ struct SumParts {
 // Calls f(PackOf<T, n>) for the array's type. Four channels fill a lane's 16 bytes of sums.
 template <typename F>
 static void VisitQuads(const SortedScatter& problem, Array array, F f) {
-  if (array.dtype == DType::kFloat64) return f(PackOf<double, 1>{});
-  if (!AreAligned({array, problem.first_parts, problem.carries}, problem.channels * 4)) {
-    return f(PackOf<AnyFloat, 1>{});
+  if (array.dtype == DType::kFloat64 ||
+      !AreAligned({array, problem.first_parts, problem.carries}, problem.channels * 4)) {
+    return VisitScalar(array.dtype, f);
   }
   if (array.dtype == DType::kBFloat16) return f(PackOf<BFloat16, 4>{});
   if (array.dtype == DType::kFloat16) return f(PackOf<Float16, 4>{});
@@ -205,9 +238,17 @@ void ScatterSorted(void* stream, const SortedScatter& problem) {
     };
     const bool by_fours =
         problem.siblings == 1 &&
-        AreAligned({problem.entries.targets, problem.entries.coefficients}, problem.corners * 4);
+        AreAligned({problem.list.targets, problem.list.coefficients}, problem.corners * 4);
     by_fours ? launch(std::integral_constant<int, 4>{}) : launch(std::integral_constant<int, 1>{});
   });
+  const int64_t width = problem.corners * problem.channels;
+  for (int64_t span = 1; 2 * kFanOut * span <= problem.chunks; span *= kFanOut) {
+    const int64_t nodes = problem.chunks / (kFanOut * span);
+    VisitWide(problem.carries, [&](auto zero) {
+      Launch(stream, problem.batch * problem.heads * nodes * width,
+             SumCarries<decltype(zero)>{runs_for(1), span, Divisor(width), Divisor(nodes)});
+    });
+  }
   VisitQuads(problem, problem.gradient, [&](auto pack) {
     using P = decltype(pack);
     Launch(stream, problem.gradient.size / P::kSize,

@@ -6,15 +6,21 @@
 #pragma once
 
 #include "kernels/gpu/amd_targets.h"
+#include "kernels/gpu/sizes.h"
 #include "kernels/numbers.h"
 
 // Spares a loop the test before its first step.
 #define JD_ASSUME(condition) ((condition) ? void() : __builtin_unreachable())
 
 namespace jaxdeform::gpu {
-constexpr int kBlockSize = 256;
-constexpr int kMaxGroup = 32;
 enum class SharedAccess { kLoad, kStore, kAtomic };
+
+// The blocks that an SM must be able to hold, which bounds a thread's registers. Told that two will
+// do, ptxas no longer spills registers to fit in more.
+template <typename Body, typename = void>
+constexpr int kBlocksPerSmOf = 2;
+template <typename Body>
+constexpr int kBlocksPerSmOf<Body, std::void_t<decltype(Body::kBlocksPerSm)>> = Body::kBlocksPerSm;
 }  // namespace jaxdeform::gpu
 
 #if defined(JAXDEFORM_SIMULATOR)  // It names a header that stands in for all that follows.
@@ -35,8 +41,6 @@ namespace jaxdeform::gpu {
 
 // HIP counts a grid's threads in 32 bits.
 constexpr int64_t kMaxBlocks = (int64_t{1} << 31) / kBlockSize;
-// About what the largest GPUs hold at once.
-constexpr int64_t kResidentThreads = 1 << 18;
 
 JD_DEVICE int ThreadInBlock() { return threadIdx.x; }
 
@@ -59,6 +63,15 @@ JD_DEVICE T ShuffleXor(T value, int mask) {
   return __shfl_xor(value, mask, kMaxGroup);
 }
 JD_DEVICE bool AnyInWarp(bool condition) { return __any(condition); }
+template <int kBits>
+JD_DEVICE uint32_t MatchInGroup(uint32_t value) {
+  uint64_t peers = ~uint64_t{0};
+  JD_UNROLL for (int bit = 0; bit < kBits; ++bit) {
+    const uint64_t ones = __ballot(value >> bit & 1);
+    peers &= value >> bit & 1 ? ones : ~ones;
+  }
+  return peers >> (__lane_id() & kMaxGroup);
+}
 JD_DEVICE void SyncWarp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
@@ -70,7 +83,52 @@ JD_DEVICE T ShuffleXor(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 JD_DEVICE bool AnyInWarp(bool condition) { return __any_sync(~0u, condition); }
+// A mask of the lanes, in this one's group of kMaxGroup, that have its `value` of kBits bits.
+template <int kBits>
+JD_DEVICE uint32_t MatchInGroup(uint32_t value) {
+  return __match_any_sync(~0u, value);
+}
 JD_DEVICE void SyncWarp() { __syncwarp(); }
+#endif
+
+// Hides where a value came from. Without that, nvcc may keep a dozen of its ingredients in place of
+// the value, and work it out again at every use.
+#if defined(__CUDA_ARCH__)
+JD_DEVICE uint32_t Pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+template <typename T>
+JD_DEVICE T* Pinned(T* global_pointer) {
+  asm volatile("" : "+l"(global_pointer));
+  __builtin_assume(__isGlobal(global_pointer));
+  return global_pointer;
+}
+#else
+template <typename T>
+JD_DEVICE T Pinned(T value) {
+  return value;
+}
+#endif
+
+JD_DEVICE int CountOnes(uint32_t mask) { return __popc(mask); }
+JD_DEVICE int HighestOne(uint32_t mask) { return 31 - __clz(int(mask)); }
+
+// In float32, both are good to two units in the last place, and flush subnormals to zero.
+JD_DEVICE double Exp2(double x) { return exp2(x); }
+JD_DEVICE double Reciprocal(double x) { return 1 / x; }
+#if defined(__HIP__)
+JD_DEVICE float Exp2(float x) { return exp2f(x); }
+JD_DEVICE float Reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+#else
+JD_DEVICE float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+JD_DEVICE float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #endif
 
 template <typename A>
@@ -78,29 +136,26 @@ JD_DEVICE A AtomicAdd(A* to, A value) {
   return atomicAdd(to, value);
 }
 
+template <typename A>
+JD_DEVICE void AtomicAddIf(bool wanted, A* to, const A (&value)[1]) {
+  if (wanted) atomicAdd(to, value[0]);
+}
+
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
 JD_DEVICE bool HasVectorAtomics() { return true; }
-JD_DEVICE void AtomicAdd4(float* to, const float (&v)[4]) {
-  atomicAdd(reinterpret_cast<float4*>(to), make_float4(v[0], v[1], v[2], v[3]));
+JD_DEVICE void AtomicAddIf(bool wanted, float* to, const float (&v)[4]) {
+  if (wanted) atomicAdd(reinterpret_cast<float4*>(to), make_float4(v[0], v[1], v[2], v[3]));
 }
 #else
 JD_DEVICE bool HasVectorAtomics() { return false; }
-JD_DEVICE void AtomicAdd4(float*, const float (&)[4]) { __builtin_unreachable(); }
+JD_DEVICE void AtomicAddIf(bool, float*, const float (&)[4]) { __builtin_unreachable(); }
 #endif
 
-// The blocks that a core must be able to hold, which bounds a thread's registers. Told that two
-// will do, ptxas no longer spills registers to fit in more.
-template <typename Body, typename = void>
-constexpr int kBlocksPerCoreOf = 2;
-template <typename Body>
-constexpr int kBlocksPerCoreOf<Body, std::void_t<decltype(Body::kBlocksPerCore)> > =
-    Body::kBlocksPerCore;
-
-// HIP would take that figure for waves, and most AMD cores lack the shared memory to meet it.
+// HIP would take that figure for waves, and most AMD GPUs lack the shared memory to meet it.
 #if defined(__HIP__)
 #define JD_LAUNCH_BOUNDS(Body) __launch_bounds__(kBlockSize)
 #else
-#define JD_LAUNCH_BOUNDS(Body) __launch_bounds__(kBlockSize, kBlocksPerCoreOf<Body>)
+#define JD_LAUNCH_BOUNDS(Body) __launch_bounds__(kBlockSize, kBlocksPerSmOf<Body>)
 #endif
 
 template <typename Body>
@@ -124,10 +179,15 @@ inline bool MayHaveCode() {
   accepted = device;
   return true;
 }
-inline const char* Explain(hipError_t status) { return hipGetErrorString(status); }
+constexpr auto kSmCount = hipDeviceAttributeMultiprocessorCount;
+inline const char* Explain(hipError_t status) {
+  return status == hipSuccess ? nullptr : hipGetErrorString(status);
+}
 #else
 inline bool MayHaveCode() { return true; }
+constexpr auto kSmCount = cudaDevAttrMultiProcessorCount;
 inline const char* Explain(cudaError_t status) {
+  if (status == cudaSuccess) return nullptr;
   if (status == cudaErrorNoKernelImageForDevice) return kWrongArchitecture;
   if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
   return "the driver is older than the CUDA toolkit that built jaxdeform. Update it, or reinstall "
@@ -135,15 +195,40 @@ inline const char* Explain(cudaError_t status) {
 }
 #endif
 
-// Returns why the launch failed, or null.
+// Each of the following returns why it failed, or null.
+
 template <typename Body>
 const char* LaunchBlocks(void* stream, Body body, int64_t first_block, int64_t blocks) {
   if (!MayHaveCode()) return kWrongArchitecture;
   void* arguments[] = {&body, &first_block};
-  const auto status = JD_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(&Kernel<Body>),
-                                               dim3(blocks), dim3(kBlockSize), arguments, 0,
-                                               static_cast<JD_RUNTIME(Stream_t)>(stream));
-  return status == JD_RUNTIME(Success) ? nullptr : Explain(status);
+  return Explain(JD_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(&Kernel<Body>),
+                                          dim3(blocks), dim3(kBlockSize), arguments, 0,
+                                          static_cast<JD_RUNTIME(Stream_t)>(stream)));
+}
+
+template <typename Body>
+const char* GetBlocksPerSm(int* blocks) {
+  if (!MayHaveCode()) return kWrongArchitecture;
+  return Explain(JD_RUNTIME(OccupancyMaxActiveBlocksPerMultiprocessor)(
+      blocks, reinterpret_cast<const void*>(&Kernel<Body>), kBlockSize, 0));
+}
+
+inline const char* GetSmCount(int* count) {
+  int device;
+  if (const char* error = Explain(JD_RUNTIME(GetDevice)(&device))) return error;
+  return Explain(JD_RUNTIME(DeviceGetAttribute)(count, kSmCount, device));
+}
+
+inline const char* SetDevice(int ordinal) { return Explain(JD_RUNTIME(SetDevice)(ordinal)); }
+
+inline const char* SetBytes(void* stream, void* to, int byte, size_t count) {
+  return Explain(
+      JD_RUNTIME(MemsetAsync)(to, byte, count, static_cast<JD_RUNTIME(Stream_t)>(stream)));
+}
+
+inline const char* CopyBytes(void* stream, void* to, const void* from, size_t count) {
+  return Explain(JD_RUNTIME(MemcpyAsync)(to, from, count, JD_RUNTIME(MemcpyDeviceToDevice),
+                                         static_cast<JD_RUNTIME(Stream_t)>(stream)));
 }
 
 }  // namespace jaxdeform::gpu

@@ -1,12 +1,12 @@
-#include "kernels/gpu/launch_sampling.h"
+#include "kernels/gpu/kernel_sets.h"
 
 namespace jaxdeform::gpu {
 
-void RunSampling(void* stream, const SamplingPass& pass, const Window& map) {
-  if (pass.problem.layout.vector_per == VectorPer::kSample) {
-    return LaunchSampling<VectorPer::kSample>(stream, pass, map);
+KernelSet KernelsFor(const Window& map, const Sampling& problem, int vector) {
+  if (problem.layout.vector_per == VectorPer::kSample) {
+    return ChooseKernels<SamplesLast<true>>(map, problem.data.dtype, vector);
   }
-  LaunchSampling<VectorPer::kQuery>(stream, pass, map);
+  return ChooseKernels<SamplesLast<false>>(map, problem.data.dtype, vector);
 }
 
 }  // namespace jaxdeform::gpu

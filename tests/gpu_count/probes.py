@@ -1,31 +1,8 @@
-"""Compiles small kernels with nvcc, and runs them on the interpreter."""
+"""Helpers for the small kernels that test the interpreter."""
 
 import dataclasses
-import functools
-import struct
-import subprocess
-import tempfile
-from pathlib import Path
 
-from tools.gpu_count import binary, machine
-from tools.gpu_count.interpreter import Buffer
-
-PRELUDE = """
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cstdint>
-#define t int(blockIdx.x * blockDim.x + threadIdx.x)
-#define KERNEL extern "C" __global__ void
-"""
-
-
-@functools.cache
-def compiled(source):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "probe.cu").write_text(PRELUDE + source)
-        command = [binary.cuda_tool("nvcc"), "-arch=sm_90", "-cubin", "probe.cu"]
-        subprocess.run(command, cwd=folder, check=True)
-        return binary.Cubin(Path(folder, "probe.cubin").read_bytes())
+from tools.gpu_count import machine, probes
 
 
 def edited(kernel, old, new):
@@ -35,15 +12,5 @@ def edited(kernel, old, new):
     return dataclasses.replace(kernel, lines=lines)
 
 
-def launch(kernel, result, *operands, blocks=1, threads=256, **options):
-    """`operands` are arrays, which it may only read, and integers."""
-    given = (result, *operands)
-    arguments = [
-        struct.pack("<i", x) if isinstance(x, int) else struct.pack("<Q", x.ctypes.data)
-        for x in given
-    ]
-    buffers = [
-        Buffer(x.ctypes.data, x.nbytes, x is result) for x in given if not isinstance(x, int)
-    ]
-    run = machine.run(kernel, (blocks, 1, 1), (threads, 1, 1), arguments, buffers, **options)
-    return machine.Counts(*run.by_line.sum(0))
+def launch(*arguments, **options):
+    return machine.Counts(*probes.run(*arguments, **options).by_line.sum(0))

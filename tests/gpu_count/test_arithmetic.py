@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.gpu_count import probes
+from tests.gpu_count.probes import edited, launch
+from tools.gpu_count import probes
 
 COUNT = 2048
 TYPES = {
@@ -114,7 +115,7 @@ def operands(dtype):
 def check(i, edit=lambda kernel: kernel):
     name, _, function = CASES[i]
     given, result = operands(TYPES[name]), np.zeros(COUNT, TYPES[name])
-    probes.launch(edit(kernel(name)), result, *given, i, blocks=COUNT // 256)
+    launch(edit(kernel(name)), result, *given, i, blocks=COUNT // 256)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(result, np.array(function(*given), result.dtype))
 
@@ -135,4 +136,4 @@ def test_expression(i):
 def test_a_misread_modifier_gives_other_values(name, expression, old, new):
     i = [case[:2] for case in CASES].index((name, expression))
     with pytest.raises(AssertionError, match="Mismatched"):
-        check(i, lambda kernel: probes.edited(kernel, old, new))
+        check(i, lambda kernel: edited(kernel, old, new))

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.gpu_count import probes
 from tests.gpu_count.probes import edited, launch
-from tools.gpu_count import budgets, machine
+from tools.gpu_count import budgets, machine, probes
 from tools.gpu_count.machine import KernelError
 
 

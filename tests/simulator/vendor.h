@@ -1,6 +1,7 @@
 // Stands in for CUDA and HIP, so that the GPU kernels and their launch code run on a CPU.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 
@@ -37,8 +38,8 @@ using simulator::HasVectorAtomics;
 using simulator::SyncWarp;
 using simulator::ThreadInBlock;
 
-// Small, so that ordinary tests take several launches, and are enough to fill the GPU.
-constexpr int64_t kMaxBlocks = 5, kResidentThreads = 512;
+// Small, so that ordinary tests take several launches.
+constexpr int64_t kMaxBlocks = 5;
 
 template <typename T>
 T& SharedMemory() {
@@ -69,6 +70,32 @@ inline bool AnyInWarp(bool condition) {
   return condition;
 }
 
+template <int kBits>
+uint32_t MatchInGroup(uint32_t value) {
+  const int first_lane = ThreadInBlock() % simulator::WarpSize() & -kMaxGroup;
+  const uint64_t* values = simulator::Exchange(value % (1u << kBits)) + first_lane;
+  uint32_t peers = 0;
+  for (int lane = 0; lane < kMaxGroup; ++lane) peers |= uint32_t{values[lane] == value} << lane;
+  return peers;
+}
+
+template <typename T>
+T Pinned(T value) {
+  return value;
+}
+
+inline int CountOnes(uint32_t mask) { return __builtin_popcount(mask); }
+inline int HighestOne(uint32_t mask) { return 31 - __builtin_clz(mask); }
+
+template <typename A>
+A Exp2(A x) {
+  return std::exp2(x);
+}
+template <typename A>
+A Reciprocal(A x) {
+  return 1 / x;
+}
+
 // Lanes never overlap in time. What an atomic leaves open is its order, which the simulator varies.
 template <typename A>
 A AtomicAdd(A* to, A value) {
@@ -77,16 +104,38 @@ A AtomicAdd(A* to, A value) {
   return before;
 }
 
-inline void AtomicAdd4(float* to, const float (&values)[4]) {
-  struct alignas(16) Quad {  // For UBSan to check.
-    float value[4];
+template <typename A, int kCount>
+void AtomicAddIf(bool wanted, A* to, const A (&values)[kCount]) {
+  struct alignas(sizeof(values)) Vector {  // For UBSan to check.
+    A value[kCount];
   };
-  for (int i = 0; i < 4; ++i) reinterpret_cast<Quad*>(to)->value[i] += values[i];
+  for (int i = 0; wanted && i < kCount; ++i) reinterpret_cast<Vector*>(to)->value[i] += values[i];
 }
 
 template <typename Body>
 const char* LaunchBlocks(void*, const Body& body, int64_t first_block, int64_t blocks) {
   return simulator::Run(first_block, blocks, body);
+}
+
+// One SM with two blocks, so that ordinary tests are enough to fill the GPU.
+template <typename Body>
+const char* GetBlocksPerSm(int* blocks) {
+  *blocks = 2;
+  return nullptr;
+}
+inline const char* GetSmCount(int* count) {
+  *count = 1;
+  return nullptr;
+}
+inline const char* SetDevice(int) { return nullptr; }
+
+inline const char* SetBytes(void*, void* to, int byte, size_t count) {
+  std::memset(to, byte, count);
+  return nullptr;
+}
+inline const char* CopyBytes(void*, void* to, const void* from, size_t count) {
+  std::memcpy(to, from, count);
+  return nullptr;
 }
 
 }  // namespace jaxdeform::gpu

@@ -5,10 +5,12 @@ import re
 import sys
 from pathlib import Path
 
+import jax
+
 from tools.gpu_count import budgets, device, report
 
-PASSES = ("forward", "backward", "reproducible", "plain", "merged", "sparse")
-PASSES_HELP = "by default the first two; the last three are backward with that scatter forced"
+PASSES = ("forward", "backward", "reproducible", "atomic", "merged", "banded", "sorted")
+PASSES_HELP = "by default the first two; the last four are backward with that scatter forced"
 
 
 def parse() -> argparse.Namespace:
@@ -27,20 +29,21 @@ def parse() -> argparse.Namespace:
 
 def main() -> bool:
     options = parse()
+    jax.config.update("jax_num_cpu_devices", 2)  # For sharded queries.
     gpu = device.install(options.build)
-    from tools.gpu_count import passes, rows  # These import jaxdeform.
+    from tools.gpu_count import passes, rows, yardstick  # These import jaxdeform.
 
     chosen = {label: row for label, row in rows.ROWS.items() if re.search(options.rows, label)}
     if not chosen:
         sys.exit(f"--rows matches none of: {', '.join(rows.ROWS)}")
-    faults, checked, counted = [], set(), set()
+    faults, checked, counted, figures = [], set(), set(), {}
     if options.only != "values":
         print(report.HEADER)
     for label, row in chosen.items():
         if options.only != "counts":
             case = row.case()
             # The rule would choose another scatter for a small case than for the workload.
-            for name in [*options.passes, *PASSES[3:] * ("backward" in options.passes)]:
+            for name in [*options.passes, *PASSES[3:6] * ("backward" in options.passes)]:
                 try:
                     checked |= {run.kernel.title for run in passes.check(gpu, name, case)}
                 except AssertionError as error:
@@ -49,7 +52,7 @@ def main() -> bool:
             workload = row.workload()
             for name in options.passes:
                 runs = passes.count(gpu, name, workload, options.sms)
-                counted |= {run.kernel.title for run in runs}
+                counted |= {run.kernel.title for run in runs if run.blocks}
                 tally = report.Tally(runs, row.pairs(workload))
                 print(tally.row(label, name), flush=True)
                 for line in (
@@ -57,8 +60,13 @@ def main() -> bool:
                     *(tally.listings() if options.listing else ()),
                 ):
                     print(line)
-                if options.budgets:
-                    faults += budgets.overruns(label, name, tally.figures)
+                figures[label, name] = tally.figures
+                if row.has_yardstick and name in PASSES[:2]:
+                    tally = report.Tally([yardstick.count(name, workload)], tally.pairs)
+                    print(tally.row(f"{label}, yardstick", name), flush=True)
+                    figures[f"{label}, yardstick", name] = tally.figures
+    if options.budgets:
+        faults += budgets.overruns(figures)
     if options.only != "counts":
         faults += [f"no check of values passed on {title}" for title in sorted(counted - checked)]
         print(f"\n{len(checked)} kernels agree with the oracle.")

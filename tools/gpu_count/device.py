@@ -53,8 +53,9 @@ class Device:
                 self._launch, ctypes.c_char_p, _Sizes, _Sizes, _Size, ctypes.POINTER(_Pointer)
             ),
             _callback(self._transfer, _Pointer, _Pointer, ctypes.c_int, _Size),
+            ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)(self._occupancy),
         )
-        interpreter.library().gpu_count_connect(*self._callbacks)
+        interpreter.library().gpu_count_connect(*self._callbacks, machine.MULTIPROCESSORS)
 
     @contextlib.contextmanager
     def recording(
@@ -71,12 +72,14 @@ class Device:
         if self._runs is not None:
             self._runs.append(run)
 
+    def _occupancy(self, name: bytes, threads: int) -> int:
+        kernel = self._kernel(name.decode())
+        return machine.resident_blocks(threads, kernel.registers, machine.shared_bytes_of(kernel))
+
     def _launch(
         self, name: bytes, grid: Any, block: Any, shared: int, arguments: Any, buffers: list[Buffer]
     ) -> None:
         kernel = self._kernel(name.decode())
-        # Integers steer later kernels, so a call that writes any has to run whole.
-        steers = any(buffer.is_writable and buffer.holds_integers for buffer in buffers)
         run = machine.run(
             kernel,
             grid[:3],
@@ -84,7 +87,7 @@ class Device:
             [ctypes.string_at(arguments[i], size) for i, (_, size) in enumerate(kernel.parameters)],
             buffers,
             dynamic_shared_bytes=shared,
-            multiprocessors=machine.MULTIPROCESSORS if steers else self._multiprocessors,
+            multiprocessors=self._multiprocessors,
         )
         self._record(run)
 

@@ -142,6 +142,7 @@ INSTRUCTION(Special, "MUFU") {
       return std::bit_cast<uint64_t>(1 / x) >> 32;
     });
   }
+  if (d.Has("EX2")) return d.Map<float, float>([](float x) { return Flush(std::exp2(Flush(x))); });
   return d.Map<float, float>([is_root = d.Choose({"RCP", "RSQ"})](float x) {
     return Flush(1 / (is_root ? std::sqrt(Flush(x)) : Flush(x)));
   });

@@ -18,7 +18,6 @@ class Buffer(ctypes.Structure):
         ("address", ctypes.c_uint64),
         ("bytes", ctypes.c_int64),
         ("is_writable", ctypes.c_bool),
-        ("holds_integers", ctypes.c_bool),
     )
 
 

@@ -10,7 +10,6 @@ struct Buffer {
   uint64_t address;
   int64_t bytes;
   bool is_writable;
-  bool holds_integers;
 };
 
 struct Launch {

@@ -47,6 +47,10 @@ class KernelError(Exception):
     """The kernel did something wrong, or something that the interpreter does not know."""
 
 
+def shared_bytes_of(kernel: Kernel) -> int:
+    return max(kernel.shared_bytes, _RESERVED_SHARED)
+
+
 def resident_blocks(threads: int, registers: int, shared_bytes: int) -> int:
     warps = math.ceil(threads / 32)
     # Each quarter of a multiprocessor has 512 registers a lane, and hands them out in eights.
@@ -78,7 +82,7 @@ def run(
 ) -> Run:
     """Each 132 blocks go to all multiprocessors, of which so many are drawn to run."""
     blocks, threads = math.prod(grid), math.prod(block)
-    shared_bytes = max(kernel.shared_bytes, _RESERVED_SHARED) + dynamic_shared_bytes
+    shared_bytes = shared_bytes_of(kernel) + dynamic_shared_bytes
     is_possible = blocks > 0 and max(grid[1:]) < 2**16 and grid[0] < 2**31 and 0 < threads <= 1024
     if not is_possible or not (
         resident := resident_blocks(threads, kernel.registers, shared_bytes)

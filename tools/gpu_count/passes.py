@@ -1,48 +1,49 @@
 """Counts a pass of a workload, or checks the values of a case, on the interpreter."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 
+import jaxdeform as jd
 from benchmarks.workload import Workload
+from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
 from tools.gpu_count.device import Device
-from tools.gpu_count.machine import Run
+from tools.gpu_count.machine import MULTIPROCESSORS, Run
 
 
-def _compute(
-    name: str, op: Callable[..., Any], problem: Workload | cases.Case, floats: Sequence[int]
-) -> Any:
-    """The forward pass's result, or a backward pass's gradients and nothing else."""
+def _pass(name: str, op: Callable[..., Any], floats: Sequence[int]) -> Callable[..., Any]:
+    """From the cotangent and the operands, the result or else the gradients and nothing more."""
     op = functools.partial(op, implementation="native", deterministic_grad=name == "reproducible")
 
     def backward(cotangent: jax.Array, *operands: jax.Array) -> Any:
         def of_floats(given: dict[int, jax.Array]) -> Any:
-            return op(*(given.get(i, x) for i, x in enumerate(operands)))
+            with use_hint("" if name in ("backward", "reproducible") else f"scatter={name}"):
+                return op(*(given.get(i, x) for i, x in enumerate(operands)))
 
         return jax.vjp(of_floats, {i: operands[i] for i in floats})[1](cotangent)[0]
 
-    if name == "forward":
-        return jax.device_get(jax.jit(op)(*problem.operands))
-    scatter = "" if name in ("backward", "reproducible") else name
-    with mock.patch.dict(os.environ, JAXDEFORM_GPU_SCATTER=scatter):
-        return jax.device_get(jax.jit(backward)(problem.cotangent, *problem.operands))
+    return jax.jit((lambda _, *operands: op(*operands)) if name == "forward" else backward)
 
 
 def count(device: Device, name: str, workload: Workload, multiprocessors: int) -> list[Run]:
-    with device.recording(multiprocessors) as runs:
-        _compute(name, workload.op, workload, workload.floats)
+    function = _pass(name, workload.op, workload.floats)
+    arguments = workload.cotangent, *workload.operands
+    # A list of entries steers the kernels that read it, so it has to be written whole.
+    kernels = {plan.kernel for plan in jd.explain(function, *arguments)}
+    lists = kernels & {"banded_scatter", "sorted_scatter"}
+    with device.recording(MULTIPROCESSORS if lists else multiprocessors) as runs:
+        jax.block_until_ready(function(*arguments))
     return runs
 
 
 def check(device: Device, name: str, case: cases.Case) -> list[Run]:
     """Raises AssertionError unless the pass agrees with the float64 oracle."""
     with device.recording() as runs:
-        values = _compute(name, case.function, case, case.floats)
+        function = _pass(name, case.function, case.floats)
+        values = jax.device_get(function(case.cotangent, *case.operands))
     if name == "forward":
         harness.assert_matches_oracle(case, values, {}, name)
     else:

@@ -26,6 +26,7 @@ class Tally:
         counts = Counts(*sum(run.by_line.sum(0) for run in self.runs) / self.pairs)
         return {
             **counts._asdict(),
+            "launches": len(self.runs),
             "registers": max(run.kernel.registers for run in self.runs),
             "spilled_bytes": max(run.kernel.stack_bytes for run in self.runs),
         }

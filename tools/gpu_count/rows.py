@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from benchmarks import attention, sample
 from benchmarks.ops import WORKLOADS
@@ -19,25 +21,57 @@ SMALL_LEVELS = ((13, 19), (7, 10), (4, 5), (2, 3))
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    workload: Callable[[], Workload]
+    workload: Callable[..., Workload]
     case: Callable[[], cases.Case]
     coordinates: int  # The operand whose leading axes are the (query, head) pairs.
     axes_of_a_pair: int
+    has_yardstick: bool = False
 
     def pairs(self, workload: Workload) -> int:
         return math.prod(workload.operands[self.coordinates].shape[: -self.axes_of_a_pair])
 
 
-def _attention(name: str, dtype: Any, local: bool, channels: int = 32) -> Row:
+def _attention(name: str, dtype: Any, local: bool, **changes: Any) -> Row:
+    workload = functools.partial(WORKLOADS[name], dtype, local, **changes)
+
     def case() -> cases.Case:
-        queries = 75 if name == "attention-decoder" else None
-        sizes = {"batch": 2, "heads": 8, "channels": channels, "queries": queries}
-        operands = attention.attention(dtype, local, levels=SMALL_LEVELS, **sizes).operands
+        options = getattr(WORKLOADS[name], "keywords", {}) | changes
+        levels = ((150,), (70,)) if name == "sequence-attention" else SMALL_LEVELS
+        options |= {"batch": 2, "levels": levels, "queries": 75 if "queries" in options else None}
+        drawn = cases.attention(shapes=levels, points=4, traced="traced" in options)
         return dataclasses.replace(
-            cases.attention(shapes=SMALL_LEVELS, points=4), operands=operands
+            drawn, operands=attention.attention(dtype, local, **options).operands
         )
 
-    return Row(functools.partial(WORKLOADS[name], dtype, local, channels=channels), case, 1, 3)
+    return Row(workload, case, 1, 3)
+
+
+def _sharded(row: Row) -> Row:
+    """The same encoder with its queries on two devices."""
+
+    def workload() -> Workload:
+        # One more column makes the number of queries even.
+        whole = row.workload(levels=(*attention.LEVELS[:-1], (13, 22)))
+        mesh = jax.make_mesh((2,), ("queries",), (jax.sharding.AxisType.Auto,))
+        split = PartitionSpec(None, "queries")
+
+        def op(*operands: jax.Array, **options: Any) -> jax.Array:
+            specs = {"in_specs": (PartitionSpec(), split, split), "out_specs": split}
+            return jax.shard_map(functools.partial(whole.op, **options), mesh=mesh, **specs)(
+                *operands
+            )
+
+        return dataclasses.replace(whole, op=op)
+
+    return dataclasses.replace(row, workload=workload)
+
+
+def _fused(name: str, dtype: Any, local: bool) -> Row:
+    def case() -> cases.Case:
+        sizes = {"shapes": SMALL_LEVELS, "queries": 343, "channels": 32, "points": 4}
+        return cases.fused((1,), references="points", **sizes).astype(dtype)
+
+    return Row(functools.partial(WORKLOADS[name], dtype, local), case, 2, 3)
 
 
 def _aggregate(name: str, dtype: Any, local: bool) -> Row:
@@ -63,21 +97,33 @@ def _geometric(name: str, dtype: Any, local: bool) -> Row:
     return Row(functools.partial(WORKLOADS[name], dtype, local), case, 1, 3)
 
 
-def _sample(name: str, dtype: Any, local: bool) -> Row:
+def _sample(name: str, dtype: Any, local: bool, channels: int | None = None) -> Row:
+    *sides, usual = WORKLOADS[name].keywords["shape"]
+    channels = channels or usual
+
     def case() -> cases.Case:
-        operands = sample.sample(dtype, local, shape=(2, 13, 19, 64)).operands
+        operands = sample.sample(dtype, local, shape=(2, 13, 19, channels)).operands
         return dataclasses.replace(cases.sample(), operands=operands)
 
-    return Row(functools.partial(WORKLOADS[name], dtype, local), case, 1, 1)
+    workload = functools.partial(sample.sample, dtype, local, shape=(*sides, channels))
+    return Row(workload, case, 1, 1, has_yardstick=channels <= 4 and dtype == jnp.float32)
 
 
 _FAMILIES = {
     "attention-encoder": _attention,
+    "attention-traced": _attention,
+    "attention-odd-heads": _attention,
     "attention-decoder": _attention,
+    "attention-rt-detr": _attention,
+    "attention-dino": _attention,
+    "sequence-attention": _attention,
+    "fused-encoder": _fused,
+    "fused-decoder": _fused,
     "aggregate-internimage": _aggregate,
     "conv-align": _conv,
     "geometric": _geometric,
     "sample-features": _sample,
+    "sample-image": _sample,
 }
 
 
@@ -88,8 +134,9 @@ def _rows() -> dict[str, Row]:
             rows[f"{name} {dtype}"] = family(name, dtype, True)
             if name == "attention-encoder":
                 rows[f"{name} {dtype} uniform"] = family(name, dtype, False)
-                for channels in 16, 64:
-                    rows[f"{name} {dtype} D={channels}"] = _attention(name, dtype, True, channels)
+                rows[f"{name} {dtype} sharded"] = _sharded(rows[f"{name} {dtype}"])
+            for channels in {"attention-encoder": (16, 64), "sample-image": (1, 4)}.get(name, ()):
+                rows[f"{name} {dtype} D={channels}"] = family(name, dtype, True, channels=channels)
     return rows
 
 

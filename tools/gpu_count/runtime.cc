@@ -21,8 +21,11 @@ using OnLaunch = void(const char* kernel, const unsigned* grid, const unsigned* 
                       size_t buffer_count, char* message);
 using OnTransfer = void(void* to, const void* from, int fill, size_t bytes, const Buffer* buffers,
                         size_t buffer_count, char* message);
+using OnOccupancy = int(const char* kernel, int threads);
 OnLaunch* on_launch;
 OnTransfer* on_transfer;
+OnOccupancy* on_occupancy;
+int sm_count;
 
 std::map<const void*, const char*> kernel_names;
 thread_local std::vector<Buffer> buffers;  // Of the call that is being handled.
@@ -40,10 +43,8 @@ void AddBuffers(void** given, int64_t count, bool is_writable) {
   for (int64_t i = 0; i < count; ++i) {
     const auto* raw = static_cast<XLA_FFI_Buffer*>(given[i]);
     const xla::ffi::AnyBuffer buffer(raw);
-    const bool holds_integers =
-        raw->dtype >= XLA_FFI_DataType_S8 && raw->dtype <= XLA_FFI_DataType_U64;
-    buffers.push_back({reinterpret_cast<uint64_t>(raw->data), int64_t(buffer.size_bytes()),
-                       is_writable, holds_integers});
+    buffers.push_back(
+        {reinterpret_cast<uint64_t>(raw->data), int64_t(buffer.size_bytes()), is_writable});
   }
 }
 
@@ -80,9 +81,11 @@ std::array<XLA_FFI_Handler*, kMostHandlers> Wrappers(std::index_sequence<kAt...>
 
 extern "C" {
 
-void gpu_count_connect(OnLaunch* launch, OnTransfer* transfer) {
+void gpu_count_connect(OnLaunch* launch, OnTransfer* transfer, OnOccupancy* occupancy, int sms) {
   on_launch = launch;
   on_transfer = transfer;
+  on_occupancy = occupancy;
+  sm_count = sms;
 }
 
 XLA_FFI_Handler* gpu_count_wrap(XLA_FFI_Handler* handler) {
@@ -117,6 +120,22 @@ int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) {
   return Transfer(to, from, 0, bytes);
 }
 int cudaFuncSetAttribute(const void*, int, int) { return kSuccess; }
+
+int cudaSetDevice(int) { return kSuccess; }
+int cudaGetDevice(int* ordinal) {
+  *ordinal = 0;
+  return kSuccess;
+}
+// The only attribute that the planner asks for is the number of SMs.
+int cudaDeviceGetAttribute(int* value, int, int) {
+  *value = sm_count;
+  return kSuccess;
+}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* stub, int threads,
+                                                  size_t) {
+  *blocks = on_occupancy(kernel_names.at(stub), threads);
+  return kSuccess;
+}
 const char* cudaGetErrorString(int) { return message; }
 
 // nvcc's stubs name these, but only a launch with <<< >>> calls them.

@@ -1,0 +1,319 @@
+// The thresholds here follow from counts of instructions and sectors, in docs/profiling.md. None
+// has been timed on a GPU, so each choice can be overridden by a hint, which the tuner finds.
+#include "kernels/gpu/plan.h"
+
+#include <stdexcept>
+
+#include "kernels/query_images.h"
+
+namespace jaxdeform::gpu {
+namespace {
+
+constexpr const char* kScatterNames[] = {"none", "atomic", "merged", "banded", "sorted"};
+constexpr Scatter kScatters[] = {Scatter::kAtomic, Scatter::kMerged, Scatter::kBanded,
+                                 Scatter::kSorted};
+
+std::string NameOf(Scatter scatter) { return kScatterNames[int(scatter)]; }
+
+// The base-2 logarithm of a hinted count, rounded down.
+int HintedBits(const Hint& hint, std::string_view key, int otherwise, int most) {
+  const int count = hint.Number(key, 0);
+  return count > 0 ? Min(31 - __builtin_clz(count), most) : otherwise;
+}
+
+std::vector<int> PowersOfTwo(int first_bits, int last_bits) {
+  std::vector<int> counts;
+  for (int bits = first_bits; bits <= last_bits; ++bits) counts.push_back(1 << bits);
+  return counts;
+}
+
+class Planner {
+ public:
+  Planner(const Pass& pass, const Device& device, const Hint& hint)
+      : pass_(pass),
+        problem_(pass.problem),
+        device_(device),
+        hint_(hint),
+        corners_(CornersOf(pass.map)),
+        entries_(problem_.queries * problem_.samples * corners_),
+        row_bytes_(problem_.channels * ByteWidth(problem_.data.dtype)) {}
+
+  Plan Make(int64_t workspace_bytes) {
+    const int vector = Min(WidestVector(), Max(hint_.Number("vector", 8), 1));
+    plan_.kernels =
+        std::visit([&](const auto& map) { return KernelsFor(map, problem_, vector); }, pass_.map);
+    plan_.by_points = CanTakePoints() && hint_.Number("points", 1);
+    if (pass_.gradients.data) ChooseScatter(workspace_bytes);
+    if (WorkspaceBytes(pass_, plan_) > workspace_bytes) {
+      throw std::invalid_argument("no kernel can do with so small a workspace");
+    }
+    plan_.by_points &= plan_.scatter <= Scatter::kAtomic && !pass_.boxes.targets;
+    ChooseGroups();
+    return plan_;
+  }
+
+  PlanDescription Describe() {
+    Make(INT64_MAX);
+    const Scatter scatter = plan_.scatter;
+    const bool is_backward = pass_.direction == Direction::kBackward;
+    PlanDescription text = {!is_backward ? "gather" : "dot"};
+    if (scatter != Scatter::kNone) {
+      text.kernel = plan_.by_points ? "scatter" : NameOf(scatter) + "_scatter";
+      std::vector<std::string> others;
+      for (const Scatter other : kScatters) {
+        if (!WhyNot(other)) others.push_back(NameOf(other));
+      }
+      text.Add("scatter", NameOf(scatter), others);
+    }
+    if (CanTakePoints()) text.Add("points", plan_.by_points, {0, 1});
+    if (plan_.by_points) {
+      text.kernel = "point_" + text.kernel;
+    } else {
+      DescribeGroups(text);
+    }
+    if (problem_.layout.vector_per == VectorPer::kSample) {
+      text.Add("columns", ColumnBytes(hint_) >> 20, {8, 32, 256});
+    }
+    text.workspace_bytes = WorkspaceBytes(pass_, plan_);
+    text.note = plan_.note;
+    return text;
+  }
+
+ private:
+  void Note(const std::string& text) { plan_.note += (plan_.note.empty() ? "" : "; ") + text; }
+
+  // The kernels with vectors, and those for points, count rows and bytes in 32 bits, and load a
+  // pair of coordinates at once. Any problem that is too large for that would fill the largest
+  // GPUs.
+  bool FitsFastKernels() const {
+    const int64_t vectors = problem_.queries * problem_.VectorsPerQuery();
+    bool fits =
+        problem_.heads * problem_.channels < 1 << 30 &&
+        problem_.batch * Max(problem_.rows, vectors) * problem_.heads <= INT32_MAX - kBlockSize;
+    fits &= problem_.batch * problem_.heads * problem_.queries * problem_.samples *
+                Max(problem_.rank, problem_.siblings()) <=
+            UINT32_MAX;
+    fits &= problem_.references.array.size <= UINT32_MAX;
+    for (const Array& pairs :
+         {problem_.coordinates, problem_.references.array, pass_.gradients.coordinates}) {
+      const uintptr_t address = reinterpret_cast<uintptr_t>(pairs.data);
+      fits &= problem_.rank != 2 || address % (2 * ByteWidth(pairs.dtype)) == 0;
+    }
+    return fits;
+  }
+
+  int WidestVector() const {
+    const bool are_aligned =
+        AreAligned({problem_.data, problem_.vectors, pass_.gradients.data, pass_.tangents.data,
+                    pass_.boxes.targets, pass_.boxes.coefficients},
+                   16);
+    if (!are_aligned || !FitsFastKernels()) return 1;
+    return problem_.channels % 8 == 0 ? 8 : problem_.channels % 4 == 0 ? 4 : 1;
+  }
+
+  bool CanTakePoints() const {
+    return plan_.kernels.by_points[0] && FitsFastKernels() &&
+           problem_.channels <= kMostPointChannels &&
+           problem_.rows * problem_.heads * problem_.channels <= UINT32_MAX;
+  }
+
+  // The samples of a query that read its busiest image, and whether all images have so many.
+  std::pair<int64_t, bool> SamplesPerImage() const {
+    const auto* map = std::get_if<Levels>(&pass_.map);
+    if (!map || map->count == 0) return {problem_.samples, true};
+    int64_t most = 0;
+    for (int i = 0; i < map->count; ++i) {
+      most = Max(most, map->levels[i].end_sample - map->FirstSample(i));
+    }
+    return {most, most * map->count == problem_.samples};
+  }
+
+  // Null if the scatter can serve this pass.
+  const char* WhyNot(Scatter scatter) const {
+    if (scatter <= Scatter::kMerged) {
+      if (pass_.is_deterministic) return "its sums are not reproducible";
+      const bool exists = scatter == Scatter::kAtomic || plan_.kernels.merged_scatter;
+      return exists ? nullptr : "it needs linear or nearest samples of an image, and vector loads";
+    }
+    if (problem_.derivative_example) return "several examples add to one gradient";
+    const int64_t boxes = entries_ / CornersOfBox(pass_.map);
+    if (scatter == Scatter::kSorted)
+      return boxes <= INT32_MAX ? nullptr : "a head has 2^31 samples";
+    if (pass_.accumulates || pass_.gradients.data.dtype != problem_.data.dtype) {
+      return "the gradient is one term of a sum";
+    }
+    if (problem_.siblings() > 1) return "siblings share their rows";
+    const int64_t most_in_row = boxes / problem_.samples * SamplesPerImage().first;
+    const bool fits = most_in_row <= kBandEntries && entries_ <= 1 << kBandNumberBits;
+    return fits ? nullptr : "there are too many queries";
+  }
+
+  // A block's entries meet if its queries are a tile of pixels, or if its bins hold all rows. The
+  // sort then saves three quarters of the atomics at 64 entries a row, and at 8 about half.
+  bool EntriesMeet() const {
+    const bool are_pixels = QueriesArePixels(problem_, pass_.map);
+    const int64_t rows = are_pixels ? Min(problem_.rows, problem_.queries) : problem_.rows;
+    return (are_pixels || rows <= kMergedBinsSide * kMergedBinsSide) && entries_ >= 8 * rows;
+  }
+
+  // So many that a band's entries, if they are spread evenly, fill at most three quarters of a
+  // block.
+  int FewestBandBits() const {
+    int bits = 0;
+    while (problem_.rows > int64_t{kBandRows} << bits) ++bits;
+    while (entries_ >> bits > kBandEntries * 3 / 4 && problem_.rows >> bits > 1) ++bits;
+    return bits;
+  }
+
+  // Every band reads the whole list, at about 1/32 of the cost of summing an entry or writing a
+  // row.
+  bool AreBandsCheap(int bits) const { return entries_ << bits <= 32 * (problem_.rows + entries_); }
+
+  // The best first.
+  std::vector<Scatter> Preferences() const {
+    std::vector<Scatter> scatters;
+    // A row's entries are summed one after another, and rows under a sector would share sectors.
+    const bool suits_bands =
+        entries_ <= 8 * problem_.rows && row_bytes_ >= 32 && !plan_.by_points && !EntriesMeet();
+    if (AreBandsCheap(FewestBandBits()) && (suits_bands || pass_.is_deterministic)) {
+      scatters.push_back(Scatter::kBanded);
+    }
+    const int64_t samples = problem_.batch * problem_.heads * problem_.queries * problem_.samples;
+    const int64_t blocks = samples / (kBlockSize * MergedSamplesPerThread(corners_));
+    if (EntriesMeet() && !plan_.by_points && blocks >= 2 * device_.sms) {
+      scatters.push_back(Scatter::kMerged);
+    }
+    scatters.insert(scatters.end(), {Scatter::kAtomic, Scatter::kSorted, Scatter::kBanded});
+    return scatters;
+  }
+
+  void ChooseScatter(int64_t workspace_bytes) {
+    std::vector<Scatter> scatters = Preferences();
+    for (const Scatter scatter : kScatters) {
+      if (hint_.Word("scatter") == NameOf(scatter)) scatters.insert(scatters.begin(), scatter);
+    }
+    const char* why_not = nullptr;
+    for (const Scatter scatter : scatters) {
+      if (!(why_not = WhyNot(scatter))) {
+        if (TryScatter(scatter, workspace_bytes)) return;
+        why_not = "the workspace is too small";
+      }
+      const bool is_plain_to_see = pass_.is_deterministic && scatter <= Scatter::kMerged;
+      const std::string refusal = "no " + NameOf(scatter) + " scatter, since " + why_not;
+      if (!is_plain_to_see && plan_.note.find(refusal) == std::string::npos) Note(refusal);
+    }
+    throw std::invalid_argument("no kernel can sum this gradient: " + plan_.note);
+  }
+
+  // Returns whether it fits.
+  bool TryScatter(Scatter scatter, int64_t workspace_bytes) {
+    plan_.scatter = scatter;
+    const auto fits = [&] { return WorkspaceBytes(pass_, plan_) <= workspace_bytes; };
+    if (scatter == Scatter::kMerged) {
+      const auto [per_image, are_equal] = SamplesPerImage();
+      Plan::Merged& merged = plan_.merged;
+      merged.samples = Min(are_equal ? per_image : problem_.samples, kMaxGroup);
+      merged.queries = kBlockSize / merged.samples * MergedSamplesPerThread(corners_);
+      merged.line_bits = LineBits(merged.queries);
+      // Four lanes or more must sum the four dots, and one block must have all channels.
+      merged.takes_dots = corners_ == 4 && problem_.channels > 8 && problem_.channels <= 128;
+    } else if (scatter == Scatter::kBanded) {
+      int bits = FewestBandBits();
+      while (problem_.batch * problem_.heads << bits <= device_.sms && bits < MostBandBits() &&
+             AreBandsCheap(bits + 1)) {
+        ++bits;
+      }
+      plan_.band_bits = Max(HintedBits(hint_, "bands", bits, MostBandBits()), FewestBandBits());
+    } else if (scatter == Scatter::kSorted) {
+      // A thread sums a chunk of 64 boxes. Longer chunks have fewer carries to store.
+      plan_.chunks = CeilDiv(entries_ / CornersOfBox(pass_.map), 64);
+      while (plan_.chunks > 1 && !fits()) plan_.chunks /= 2;
+    }
+    return fits();
+  }
+
+  // Up to sixteen times the fewest, while a band has a row for each group of a block.
+  int MostBandBits() const {
+    int bits = FewestBandBits();
+    for (int i = 0; i < 4 && problem_.rows >> bits >= 64; ++i) ++bits;
+    return bits;
+  }
+
+  // A tile of so many queries is about square.
+  int LineBits(int64_t queries) const {
+    int bits = 0;
+    while (4 << 2 * bits <= queries) ++bits;
+    return QueriesArePixels(problem_, pass_.map) ? HintedBits(hint_, "tile", bits, 5) : 0;
+  }
+
+  int MostSplitBits() const { return Max(GroupBits(problem_.samples) - plan_.group_bits, 0); }
+
+  void ChooseGroups() {
+    if (plan_.by_points) return;
+    const int vector = plan_.kernels.vector;
+    if (vector == 1 && problem_.data.dtype != DType::kFloat64 && hint_.Word("vector").empty()) {
+      Note(problem_.channels % 4 != 0 ? "scalar loads, since the channels are no multiple of 4"
+           : WidestVector() == 1 ? "scalar loads, since an array is huge or misaligned"
+                                 : "scalar loads, since this method has no such vector kernel");
+    }
+    plan_.group_bits = GroupBits(CeilDiv(problem_.channels, vector));
+
+    // Narrow heads go in bundles that fill half of a cache line, or most of L1 would stay empty.
+    // Where the heads come last in the weights, only a bundle of all of them reads those in order.
+    while (problem_.heads % (2 * plan_.bundle) == 0 && 2 * plan_.bundle * row_bytes_ <= 64 &&
+           plan_.bundle < 8) {
+      plan_.bundle *= 2;
+    }
+    if (problem_.layout.heads_last) plan_.bundle = problem_.heads;
+    plan_.line_bits = LineBits((kBlockSize >> plan_.group_bits) / plan_.bundle);
+
+    // Queries are split for as long as all threads still run in one wave.
+    int bits = 0;
+    if (MostSplitBits() > 0) {
+      const SamplingKernel& kernel = plan_.kernels.by_groups[int(pass_.direction)];
+      const int64_t wave = int64_t{device_.sms} * kernel.blocks_per_sm(device_) * kBlockSize;
+      const int64_t threads = problem_.batch * problem_.queries * problem_.heads
+                              << plan_.group_bits;
+      while (bits < MostSplitBits() && threads << (bits + 1) <= wave) ++bits;
+    }
+    plan_.split_bits = HintedBits(hint_, "splits", bits, MostSplitBits());
+  }
+
+  void DescribeGroups(PlanDescription& text) const {
+    const int vector = plan_.kernels.vector;
+    const bool merges = plan_.scatter == Scatter::kMerged;
+    text.Add("vector", vector, vector == 8 ? std::vector{4, 8} : std::vector<int>());
+    text.Add("lanes", 1 << plan_.group_bits);
+    text.Add("splits", 1 << plan_.split_bits, PowersOfTwo(0, MostSplitBits()));
+    if (QueriesArePixels(problem_, pass_.map)) {
+      text.Add("tile", 1 << (merges ? plan_.merged.line_bits : plan_.line_bits), {1, 4, 8, 16});
+    }
+    if (plan_.scatter == Scatter::kBanded) {
+      text.Add("bands", 1 << plan_.band_bits, PowersOfTwo(FewestBandBits(), MostBandBits()));
+    }
+  }
+
+  const Pass& pass_;
+  const Sampling& problem_;
+  const Device& device_;
+  const Hint& hint_;
+  const int corners_;
+  const int64_t entries_;  // Of one head in one example.
+  const int64_t row_bytes_;
+  Plan plan_ = {};
+};
+
+}  // namespace
+
+Plan Plan::For(const Pass& pass, const Device& device, int64_t workspace_bytes, const Hint& hint) {
+  return Planner(pass, device, hint).Make(workspace_bytes);
+}
+
+PlanDescription Plan::Describe(const Pass& pass, const Device& device, const Hint& hint) {
+  return Planner(pass, device, hint).Describe();
+}
+
+// The product that follows reads the columns again, so they should stay in L2: an H100 has 50 MB.
+int64_t ColumnBytes(const Hint& hint) { return Max(hint.Number("columns", 32), 1) << 20; }
+
+}  // namespace jaxdeform::gpu

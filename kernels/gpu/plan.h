@@ -1,0 +1,61 @@
+// The one place that decides how a GPU runs a sampling pass.
+#pragma once
+
+#include <array>
+
+#include "kernels/gpu/kernels.h"
+#include "kernels/plans.h"
+
+namespace jaxdeform::gpu {
+
+// How the data's gradient is summed. Each has a file of its name, but for the first two.
+enum class Scatter {
+  kNone,    // That gradient is not wanted.
+  kAtomic,  // An atomic addition for each entry, in the kernel that takes the dots.
+  kMerged,  // A block sums the entries that meet at a pixel, and makes one atomic for each sum.
+  kBanded,  // A block collects the entries of a band of rows, and writes each row once.
+  kSorted,  // All entries are sorted by row, and summed in that order.
+};
+
+// Counts of lanes, lines and bands are powers of two, and the members in bits are their logarithms.
+struct Plan {
+  KernelSet kernels;
+  Scatter scatter = Scatter::kNone;
+  bool by_points = false;  // A thread for each sample, as in points.h, rather than groups.h.
+
+  int group_bits = 0;  // Lanes along a row's channels.
+  int split_bits = 0;  // Groups that share one query's samples.
+  int64_t bundle = 1;  // Heads that neighbouring groups take.
+  int line_bits = 0;   // Lines in a block's tile of queries; see QueryOrder.
+
+  struct Merged {
+    int samples;  // Of each query, in a block.
+    int queries, line_bits;
+    bool takes_dots;
+  } merged = {};
+  int band_bits = 0;
+  int64_t chunks = 0;  // Into which the sorted scatter cuts each head's boxes.
+
+  std::string note;  // Why a faster kernel, or the one that the hint names, was refused.
+
+  // The best plan that fits in the workspace. What a plan needs of that never depends on the
+  // device, which may be unknown when the call is lowered.
+  static Plan For(const Pass&, const Device&, int64_t workspace_bytes, const Hint&);
+  static PlanDescription Describe(const Pass&, const Device&, const Hint&);
+};
+
+// Enqueues the plan's steps. The workspace is aligned to 16 bytes.
+void RunSampling(void* stream, const Pass&, const Plan&, void* workspace);
+
+int64_t WorkspaceBytes(const Pass&, const Plan&);
+
+// Enough workspace for one example of a backward pass whose sizes are symbolic: so many bytes, so
+// many for each element of the data, and so many for each sample and sibling. `corners` are the
+// rows that a sample reads, and `channels` may be an underestimate.
+std::array<int64_t, 3> WorkspaceRates(int item_bytes, bool has_data_gradient, bool is_deterministic,
+                                      bool has_softmax, int corners, int64_t channels);
+
+// The most bytes of a convolution's columns that exist at a time.
+int64_t ColumnBytes(const Hint&);
+
+}  // namespace jaxdeform::gpu
