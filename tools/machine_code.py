@@ -16,7 +16,8 @@ REQUIRED = {
     "SumRuns": ["STG.E.128"],
     "SumRunsV1": ["LDG.E.128", "STG.E.128"],
     "SumParts": ["LDG.E.128"],
-    "SweepRows": ["LDG.E.128", "STG.E.128"],
+    "BandedScatter": ["LDG.E.128", "STG.E.128"],
+    "RoundSums": ["LDG.E.128", "STG.E.128"],
     "PreluColumns": ["LDG.E.128", "STG.E.128"],
     "PreluRuns": ["LDG.E.128", "STG.E.128"],
 }
@@ -46,7 +47,8 @@ def main():
     for name, opcodes in kernels(Path(sys.argv[1])):
         if "<double" not in name and (spills := count(opcodes, SPILLS)):
             faults.append(f"{name} has {spills} accesses to local memory")
-        if match := re.match(r"(\w+)<(float, 4|BFloat16, 8|float, Samples)", name):
+        match = re.match(r"(\w+)<(float, 4|BFloat16, 8|float, Samples)", name)
+        if match and match[1] != "Points":
             checked[match[1]] += 1
             if match[1] == "Gather" and count(opcodes, "STG") > count(opcodes, "STG.E.128"):
                 faults.append(f"{name} has narrow stores")

@@ -225,12 +225,14 @@ class Planner {
       }
       plan_.band_bits = Max(HintedBits(hint_, "bands", bits, MostBandBits()), FewestBandBits());
     } else if (scatter == Scatter::kSorted) {
-      // A thread sums a chunk of 64 boxes. Longer chunks have fewer carries to store.
-      plan_.chunks = CeilDiv(entries_ / CornersOfBox(pass_.map), 64);
+      // A thread sums a chunk of boxes. Longer chunks have fewer carries to store.
+      plan_.chunks = CeilDiv(entries_ / CornersOfBox(pass_.map), ChunkLength());
       while (plan_.chunks > 1 && !fits()) plan_.chunks /= 2;
     }
     return fits();
   }
+
+  int ChunkLength() const { return Max(hint_.Number("chunk", 64), 1); }
 
   // Up to sixteen times the fewest, while a band has a row for each group of a block.
   int MostBandBits() const {
@@ -288,6 +290,7 @@ class Planner {
     if (QueriesArePixels(problem_, pass_.map)) {
       text.Add("tile", 1 << (merges ? plan_.merged.line_bits : plan_.line_bits), {1, 4, 8, 16});
     }
+    if (plan_.scatter == Scatter::kSorted) text.Add("chunk", ChunkLength(), {32, 64, 256});
     if (plan_.scatter == Scatter::kBanded) {
       text.Add("bands", 1 << plan_.band_bits, PowersOfTwo(FewestBandBits(), MostBandBits()));
     }

@@ -1,13 +1,13 @@
 """`deterministic_grad`: the same bits in whatever order threads run."""
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 
-from jaxdeform._sampling import calls
+from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
 from tests.support.cases import OPS, SAMPLERS
-from tests.support.harness import check, evaluate
+from tests.support.harness import assert_follows, evaluate, plans_of
 
 pytestmark = pytest.mark.skipif(not harness.backend().is_gpu, reason="CPU kernels always repeat")
 
@@ -28,38 +28,45 @@ def distinct_gradients(case, **options):
     return len({b"".join(x.tobytes() for x in gradients.values()) for _, _, gradients in runs})
 
 
+@pytest.mark.parametrize("hint", ["", "scatter=sorted"])
 @pytest.mark.parametrize("name", OPS | SAMPLERS)
-def test_colliding_samples_give_the_same_bits(name):
-    assert distinct_gradients(colliding(name), deterministic_grad=True) == 1
+def test_colliding_samples_give_the_same_bits(name, hint):
+    with use_hint(hint):
+        assert distinct_gradients(colliding(name), deterministic_grad=True) == 1
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_atomics_do_not(name):
     if not harness.is_simulated():
         pytest.skip("only the simulator is sure to change the order")
-    assert distinct_gradients(colliding(name)) > 1
+    with use_hint("scatter=atomic"):
+        assert distinct_gradients(colliding(name)) > 1
 
 
-def test_the_xla_flag_asks_for_it_too(patch, monkeypatch):
+def test_the_xla_flag_asks_for_it_too_and_outranks_a_hint(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
-    patch(calls, "SORTED_CHUNK", calls.SORTED_CHUNK)  # Forget what was lowered without it.
-    assert distinct_gradients(colliding("deform_attention")) == 1
+    jax.clear_caches()  # Forget what was lowered without it.
+    with use_hint("scatter=atomic"):
+        assert distinct_gradients(colliding("deform_attention")) == 1
 
 
-@pytest.mark.parametrize("chunk", [1, 5, 64])
-def test_all_samples_on_one_pixel(chunk, patch):
-    patch(calls, "SORTED_CHUNK", chunk)
-    case = cases.attention(queries=150, masked=True)
+@pytest.mark.parametrize(
+    "plan", ["scatter=banded", *(f"scatter=sorted chunk={length}" for length in (1, 5, 64))]
+)
+def test_all_samples_on_one_pixel(plan):
+    """Each level has a run of 540 boxes. In chunks of one, they fill two levels of the tree."""
+    case = cases.attention(queries=180)
     case = case.put(1, np.full_like(case.operands[1], 0.4))
-    assert distinct_gradients(case, deterministic_grad=True) == 1
+    with use_hint(plan):
+        assert_follows(plans_of(case, deterministic_grad=True)[-1], plan)
+        assert distinct_gradients(case, deterministic_grad=True) == 1
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
-@pytest.mark.parametrize("channels", [3, 40])
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_dtypes_and_widths(name, channels, dtype, x64):
-    check(SAMPLERS[name](channels=channels).astype(dtype), "native", deterministic_grad=True)
+def test_the_sort_takes_several_tiles_and_passes():
+    case = cases.attention((1,), shapes=((300, 230),), queries=1100, channels=4, points=4)
+    with use_hint("scatter=sorted"):
+        assert_follows(plans_of(case, deterministic_grad=True)[-1], "kernel=sorted_scatter")
+        assert distinct_gradients(case, deterministic_grad=True) == 1
 
 
 @pytest.mark.parametrize("name", OPS)

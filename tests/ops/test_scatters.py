@@ -1,7 +1,7 @@
-"""The GPU's three scatters with atomics, and the rule that chooses between them."""
+"""The GPU's four scatters. Each test proves from the plan which one it runs."""
 
 import functools
-from unittest import mock
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,47 +9,44 @@ import numpy as np
 import pytest
 
 import jaxdeform as jd
-from jaxdeform._core.backends import BACKENDS, Backend
+from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
 from tests.support.cases import SAMPLERS
-from tests.support.harness import check
+from tests.support.harness import assert_follows, check_scatter, plans_of
 
-on_gpus = pytest.mark.skipif(not harness.backend().is_gpu, reason="CPU kernels use no atomics")
-MARKS = {"merged": "merged_samples", "sparse": "touched"}
+on_gpus = pytest.mark.skipif(not harness.backend().is_gpu, reason="the CPU has other scatters")
+SCATTERS = "atomic", "merged", "banded", "sorted"
 
-# No side is a multiple of a band's lines, and the last level is lower than a band.
+# No side is a multiple of a strip's lines, and the last level is lower than a strip.
 LEVELS = ((19, 37), (10, 13), (3, 5))
 KEYS = sum(height * width for height, width in LEVELS)
 
 
-@pytest.fixture
-def force(monkeypatch):
-    return functools.partial(monkeypatch.setenv, "JAXDEFORM_GPU_SCATTER")
-
-
-def scatter_of(function, *arguments):
-    text = jax.jit(function).lower(*arguments).as_text()
-    (kind,) = [kind for kind, mark in MARKS.items() if mark in text] or ["plain"]
-    return kind
-
-
-def check_with(kind, case, wanted=None):
-    run = harness.both_passes(case, wanted, implementation="native")
-    assert scatter_of(run, case.cotangent, *case.operands) == kind
-    check(case, "native", wanted)
+def can_run(scatter, name, channels, dtype):
+    if scatter == "banded":
+        return name not in ("quadtree_score", "quadtree_aggregate")  # Siblings share their rows.
+    if scatter != "merged":
+        return True
+    is_image = not any(word in name for word in ("1d", "3d", "quadtree", "indices", "cubic"))
+    is_linear = not any(word in name for word in ("nearest", "discrete", "geometric", "rounded"))
+    vector = 4 if is_linear or dtype == np.float32 else 8
+    return is_image and dtype != np.float64 and channels % vector == 0
 
 
 @on_gpus
 @pytest.mark.matrix
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("channels", [3, 8, 24, 272])
-@pytest.mark.parametrize("kind", MARKS)
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_every_sampler_and_width(name, kind, channels, dtype, force):
-    force(kind)
-    # A convolution's chunks add to one array of sums.
-    runs = "plain" if kind == "sparse" and "conv" in name else kind
-    check_with(runs, SAMPLERS[name](channels=channels).astype(dtype))
+@pytest.mark.parametrize(
+    ("scatter", "name", "channels", "dtype"),
+    [
+        arguments
+        for arguments in itertools.product(
+            SCATTERS, SAMPLERS, [3, 8, 20, 272], [np.float32, jnp.bfloat16, np.float16, np.float64]
+        )
+        if can_run(*arguments)
+    ],
+)
+def test_every_sampler_and_width(scatter, name, channels, dtype, x64):
+    check_scatter(scatter, SAMPLERS[name](channels=channels).astype(dtype))
 
 
 TILED = {
@@ -57,6 +54,8 @@ TILED = {
     "encoder with gaps": lambda: cases.attention((1,), shapes=LEVELS, queries=KEYS + 8, gap=2),
     "ragged": lambda: cases.attention((1,), shapes=LEVELS, queries=KEYS, points=(3, 6, 3)),
     "traced": lambda: cases.attention((1,), shapes=LEVELS, queries=300, points=15, traced=True),
+    "traced encoder": lambda: cases.attention((1,), shapes=LEVELS, queries=KEYS, traced=True),
+    "fused": lambda: cases.fused((1,), shapes=LEVELS, queries=KEYS, channels=16, masked=True),
     "scattered": lambda: cases.attention((1,), shapes=((150, 170),), queries=300, heads=1),
     "geometric": lambda: cases.geometric(queries=300, points=15, integers=True, heads=1),
     "aggregate": lambda: cases.aggregate(image=(19, 37), window=(3, 3), heads=1, channels=16),
@@ -66,23 +65,24 @@ TILED = {
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", ["plain", "merged"])
+@pytest.mark.parametrize("scatter", ["atomic", "merged"])
 @pytest.mark.parametrize("name", TILED)
-def test_many_tiles_of_neighbouring_queries(name, kind, force):
-    force(kind)
-    check_with(kind, TILED[name]())
+def test_many_tiles_of_neighbouring_queries(name, scatter):
+    check_scatter(scatter, TILED[name]())
 
 
 @on_gpus
-@pytest.mark.parametrize("kind", MARKS)
-def test_one_pixel_gets_all_and_bad_numbers_get_nowhere(kind, force):
-    force(kind)
-    case = cases.attention(queries=400, points=4, masked=True).astype(jnp.bfloat16)
+@pytest.mark.parametrize("channels", [8, 16])  # The merged scatter takes the dots of the wider.
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_one_pixel_gets_all_and_bad_numbers_get_nowhere(scatter, channels):
+    case = cases.attention(queries=400, points=4, channels=channels, masked=True).astype(
+        jnp.bfloat16
+    )
     locations = np.full_like(case.operands[1], 0.4)
     locations[:, ::7, :, :, 1] = [np.nan, 0.5]
     locations[:, ::9, :, :, 2] = [0.5, -np.inf]
-    check_with(kind, case.put(1, locations))
-    check_with(kind, case.put(1, np.full_like(locations, 1e30)), wanted=(0,))
+    check_scatter(scatter, case.put(1, locations))
+    check_scatter(scatter, case.put(1, np.full_like(locations, 1e30)), wanted=(0,))
 
 
 def test_an_infinite_first_row_reaches_only_the_samples_that_read_it(implementation):
@@ -96,61 +96,54 @@ def test_an_infinite_first_row_reaches_only_the_samples_that_read_it(implementat
     assert not pull_back(jnp.full((2, 8), jnp.inf))[0][0].any()
 
 
-@pytest.mark.parametrize(
-    ("batch", "queries", "dtype", "expected"),
-    [
-        (2, 21000, np.float32, "merged"),
-        (2, 21000, jnp.bfloat16, "merged"),
-        (2, 20000, np.float32, "plain"),  # These are not the pixels, so their order is unknown.
-        (4, 300, np.float32, "plain"),
-        (4, 300, jnp.bfloat16, "sparse"),
-        (4, 3000, jnp.bfloat16, "plain"),
-    ],
-)
-def test_the_rule(batch, queries, dtype, expected, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "cpu", Backend(mock.Mock(), is_gpu=True))
-
-    def loss(value, *rest):
-        return jd.deform_attention(value, ((100, 168), (50, 84)), *rest).sum()
-
-    arguments = (
-        jax.ShapeDtypeStruct((batch, 21000, 8, 32), dtype),
-        jax.ShapeDtypeStruct((batch, queries, 8, 2, 4, 2), np.float32),
-        jax.ShapeDtypeStruct((batch, queries, 8, 2, 4), np.float32),
-    )
-    assert scatter_of(jax.grad(loss), *arguments) == expected
-
-
 @on_gpus
-def test_an_unknown_override_is_refused(force):
-    force("fast")
-    with pytest.raises(ValueError, match="JAXDEFORM_GPU_SCATTER must be one of"):
-        check(cases.attention(), "native")
-
-
-@on_gpus
-@pytest.mark.parametrize("kind", ["plain", "merged", "sparse", "sorted"])
-def test_no_scatter_adds_the_cotangent_of_a_query_that_reads_nothing(kind, force):
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_no_scatter_adds_the_cotangent_of_a_query_that_reads_nothing(scatter):
     """A merged scatter sums those too, and pads its list with the cotangent of query 0."""
-    force(kind.removeprefix("sorted"))
     case = cases.attention((1,), queries=45, channels=24, masked=True).astype(jnp.bfloat16)
     locations, mask = case.operands[1].copy(), case.operands[3].copy()
     mask[:, 0], mask[:, 1::5], locations[:, 1::5] = False, True, 7.0
     case = case.put(1, locations).put(3, mask)
     cotangent = case.cotangent.copy()
     cotangent[~mask], cotangent[:, 1::5] = np.nan, np.inf
-    options = {"cotangent": cotangent, "deterministic_grad": kind == "sorted"}
-    for variant, _, gradients in harness.evaluate(case, "native", **options):
-        for i, gradient in gradients.items():
-            harness.assert_close(gradient, case.expected[1][i], label=f"{variant}: gradient {i}")
+    with use_hint(f"scatter={scatter}"):
+        assert_follows(plans_of(case)[-1], f"kernel={scatter}_scatter")
+        for variant, _, gradients in harness.evaluate(case, "native", cotangent=cotangent):
+            for i, gradient in gradients.items():
+                expected = case.expected[1][i]
+                harness.assert_close(gradient, expected, label=f"{variant}: gradient {i}")
+
+
+@on_gpus
+@pytest.mark.parametrize("wanted", [(0, 1), (0, 2), (0, 3), (0,)])
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_each_gradient_of_the_fused_op_alone(scatter, wanted):
+    check_scatter(scatter, cases.fused(queries=40, channels=16, masked=True), wanted)
+
+
+@on_gpus
+@pytest.mark.parametrize("width", [64, 63])
+def test_a_band_that_overflows_is_halved(width):
+    """On the even map, one of the four bands gets two pixels of 6,000 entries each."""
+    case = cases.attention((1,), shapes=((9, width),), queries=1500, heads=1, points=4)
+    check_scatter("banded", case.put(1, np.full_like(case.operands[1], 0.4)), hint="bands=4")
+
+
+@on_gpus
+@pytest.mark.parametrize("shape", [(128, 256), (129, 256), (1, 1)])
+def test_bands_of_the_most_rows_that_16_bits_can_list_and_of_more(shape):
+    """A head has 21 samples, so its list does not start on a boundary of 16 bytes."""
+    case = cases.attention((1,), shapes=(shape,), queries=7, heads=2)
+    locations = case.operands[1].copy()
+    locations[:, 0] = 1 - 0.25 / np.array(shape[::-1])  # The last row.
+    check_scatter("banded", case.put(1, locations))
 
 
 @on_gpus
 @pytest.mark.parametrize("points", [1, 33, 70])
-def test_merging_levels_of_one_point_or_of_more_than_a_group(points, force):
-    force("merged")
+def test_merging_levels_of_one_point_or_of_more_than_a_group(points):
     case = cases.attention((1,), shapes=((4, 1), (2, 5)), queries=14, heads=1, points=points)
-    check_with("merged", case)
+    check_scatter("merged", case)
 
 
 @pytest.mark.parametrize("channels", [3, 8, 12])
@@ -163,10 +156,12 @@ def test_an_infinite_key_scores_infinity_at_any_width(channels, implementation):
     np.testing.assert_array_equal(result[0, 0, :, 0], [channels, -np.inf])
 
 
-@pytest.mark.parametrize("kind", ["plain", "merged", "sparse"])
-def test_a_nan_cotangent_reaches_corners_of_weight_zero_as_in_plain_jax(kind, force):
-    force(kind)
-    _, pull_back = jax.vjp(lambda x: jd.sample(x, jnp.ones((1, 2))), jnp.ones((3, 3, 8)))
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_a_nan_cotangent_reaches_corners_of_weight_zero_as_in_plain_jax(scatter):
+    with use_hint(f"scatter={scatter}"):
+        _, pull_back = jax.vjp(lambda x: jd.sample(x, jnp.ones((1, 2))), jnp.ones((3, 3, 8)))
+    if harness.backend().is_gpu:
+        assert jd.explain(pull_back, jnp.ones((1, 8)))[0].kernel == f"{scatter}_scatter"
     assert np.isnan(pull_back(jnp.full((1, 8), jnp.nan))[0]).all(-1).sum() == 4
 
 
@@ -175,5 +170,6 @@ def test_a_nan_cotangent_reaches_corners_of_weight_zero_as_in_plain_jax(kind, fo
 def test_a_problem_that_fills_a_real_gpu():
     """With just over 2^17 lanes, no query's samples are split, and a group takes several rounds."""
     case = cases.attention((1,), queries=2050, heads=8, channels=32, points=5)
+    assert_follows(plans_of(case)[0], "splits=1")
     run = harness.both_passes(case, implementation="native")
     harness.assert_matches_oracle(case, *jax.jit(run)(case.cotangent, *case.operands))

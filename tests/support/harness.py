@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, platform_of
+from jaxdeform._core.settings import use_hint
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 FORWARD, REVERSED, SHUFFLED = range(3)
@@ -154,3 +156,23 @@ def assert_matches_oracle(case, result, gradients, label=""):
 def check(case, implementation, wanted=None, **options):
     for variant, result, gradients in evaluate(case, implementation, wanted, **options):
         assert_matches_oracle(case, result, gradients, variant)
+
+
+def plans_of(case, wanted=None, **options):
+    """The settings of the forward and the backward pass, each with its kernel's name and note."""
+    run = both_passes(case, wanted, implementation="native", **options)
+    plans = jd.explain(run, case.cotangent, *case.operands)
+    return [{"kernel": plan.kernel, "note": plan.note, **plan.settings} for plan in plans]
+
+
+def assert_follows(plan, words):
+    """`words` are as in a hint, such as "kernel=gather lanes=8"."""
+    expected = dict(word.split("=") for word in words.split())
+    assert {key: plan.get(key) for key in expected} == expected, plan
+
+
+def check_scatter(scatter, case, wanted=None, *, hint="", **options):
+    """Forces a GPU's scatter, proves that it is the one that runs, and checks the values."""
+    with use_hint(f"scatter={scatter} points=0 {hint}"):
+        assert_follows(plans_of(case, wanted, **options)[-1], f"kernel={scatter}_scatter {hint}")
+        check(case, "native", wanted, **options)
