@@ -10,6 +10,13 @@
 
 namespace jaxdeform {
 
+// A step of the chain rule. A sample that an infinite offset or size has sent outside has zero
+// gradients, and not NaN.
+template <typename T>
+JD_INLINE T Chain(T gradient, T factor) {
+  return gradient == 0 ? T{} : gradient * factor;
+}
+
 struct References {
   Array array;  // [B, Q, R, rank] centres, or [B, Q, R, 2 * rank] centres and sizes. May be absent.
   Divisor count;  // R: one, one for each level, or the number of anchors.

@@ -94,7 +94,10 @@ class _Fold:
         # Examples cannot add to one gradient from several devices, or in a fixed order on a GPU.
         if batch != caller.batch and (self.is_sharded or caller.deterministic):
             return caller.empty(wide_dtype(data.dtype), *axes)
-        return jax.ShapeDtypeStruct((*batch, *axes), data.dtype)
+        # A GPU's workspace grows with the batch. If that is symbolic, it cannot hold one set of sums.
+        is_wide = batch != caller.batch and caller.backend.is_gpu and not is_static(*caller.batch)
+        dtype = wide_dtype(data.dtype) if is_wide else data.dtype
+        return jax.ShapeDtypeStruct((*batch, *axes), dtype)
 
     def unfold_gradient(self, operand: Operand, x: jax.Array, shape: Shape) -> jax.Array:
         if operand.role == "data":

@@ -65,16 +65,16 @@ def call_backward(
     results = {f"{role}_grad": x for role, x in wanted.items()}
     attributes = {**attributes, **({"deterministic": True} if caller.deterministic else {})}
     call = Call(caller, "backward", operands, results, attributes)
-    if caller.backend.is_gpu and (size := _workspace_bytes(call, samples, corners)) != 0:
+    if caller.backend.is_gpu and 0 not in (shape := _workspace_shape(call, samples, corners)):
         # The workspace has the batch axes too, so XLA shards it together with the other buffers.
-        workspace = caller.empty(jnp.uint8, size)
+        workspace = caller.empty(jnp.uint8, *shape)
         call = dataclasses.replace(call, results={**results, "workspace": workspace})
     values = call.run()
     return {role: values[f"{role}_grad"] for role in wanted}
 
 
-def _workspace_bytes(call: Call, samples: int, corners: int) -> int:
-    """The bytes of workspace for each example, so that any shard of the batch has enough."""
+def _workspace_shape(call: Call, samples: int, corners: int) -> tuple[int, ...]:
+    """The axes of each example's bytes of workspace, so that any shard of the batch has enough."""
     caller, data = call.caller, call.operands["data"]
     shapes = [
         x.shape[len(caller.batch) :] for x in (*call.operands.values(), *call.results.values())
@@ -87,14 +87,17 @@ def _workspace_bytes(call: Call, samples: int, corners: int) -> int:
         constant, per_value, per_sample = caller.module.workspace_rates(
             data.dtype.itemsize, *options, corners, channels if is_static(channels) else 1
         )
-        return constant + heads * (per_value * rows * channels + per_sample * samples)
+        # JAX works out symbolic sizes in 32 bits, so they are counted in units of 16 bytes.
+        terms = (constant, 1), (per_value * heads * channels, rows), (per_sample * heads, samples)
+        return sum((size + 15) // 16 * count for size, count in terms), 16
     # A small shard may need more for each example than the whole batch does. An export with a
     # symbolic batch may be called with a single example.
     smallest = [-(-size // caller.devices) if is_static(size) else 1 for size in caller.batch]
-    return max(
+    sizes = (
         -(-call.plan(batch, device=-1)["workspace_bytes"] // math.prod(batch))
         for batch in (caller.typical_batch(), smallest)
     )
+    return (max(sizes),)
 
 
 class SamplingOp(Op):

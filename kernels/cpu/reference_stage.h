@@ -134,12 +134,6 @@ class ReferenceStage {
   }
 
  private:
-  // A sample that an infinite offset or size has sent outside has zero gradients, and not NaN.
-  template <typename T>
-  static JD_INLINE T Chain(T gradient, T factor) {
-    return gradient == 0 ? T{} : gradient * factor;
-  }
-
   // Gives each sample of `queries` its reference's centre and, if that is a box, its step.
   [[gnu::noinline]] void Expand(Array array, const std::vector<int64_t>& queries, A* centres,
                                 A* steps) {

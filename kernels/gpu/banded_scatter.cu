@@ -1,8 +1,7 @@
 // Scatter for few queries on a large map, as in a decoder. A block owns a band of one head's rows,
 // and writes each of them once, so nothing is zeroed, widened or added atomically:
 //
-//   gradient[row] = sum over the row's entries, from the last to the first, of  coefficient *
-//   vector
+//   gradient[row] = sum over its entries, the last first, of  coefficient * vector
 //
 // A band is every 2^bits-th row, so that all bands get their share of the coarse levels, where most
 // entries meet. The block collects its entries from the head's list, and links them into a chain

@@ -66,8 +66,8 @@ struct DotAndScatter {
       if (needs_dots) groups.StoreGradients(arrays, thread.query, n, sample, sums);
       if (arrays.boxes.targets) List(thread.query, sample, n);
     }
-    if (groups.has_logits() &&
-        arrays.logits) {  // A lane reads back only what it has stored itself.
+    // A lane reads back only the gradients that it has stored itself.
+    if (groups.has_logits() && arrays.logits) {
       groups.LogitsOf(thread).StoreGradients(arrays, thread.softmax,
                                              thread.query.exists ? groups.count() : 0);
     }

@@ -83,7 +83,7 @@ struct ReferenceGradients {
           if (!references.are_boxes) continue;
           problem.coordinates.Load(at, offset);
           JD_UNROLL for (int i = 0; i < kRank; ++i) {
-            of_size[i] += gradient[i] * offset[i] * A(references.box_scales[level]);
+            of_size[i] += Chain(gradient[i], offset[i] * A(references.box_scales[level]));
           }
         }
       }

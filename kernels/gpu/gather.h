@@ -196,7 +196,7 @@ struct Gather {
           A& total = sum[term / kStaged][i];
           if constexpr (kPack <= 4) {
             if (coefficient != 0) total += coefficient * values[k][term % kStaged][i];
-          } else {  // Round so many instructions, nvcc would branch.
+          } else {  // nvcc would put a branch around so many instructions.
             const A more = total + coefficient * values[k][term % kStaged][i];
             total = coefficient != 0 ? more : total;
           }

@@ -107,7 +107,8 @@ struct ListedScatter {
 };
 
 // A block takes the rows of one head that agree in their low `band_bits` bits. It needs one
-// sibling, a gradient of the vectors' type, and no row with more than kBandEntries entries.
+// sibling, a gradient of the vectors' type, at most 2^kBandNumberBits entries in a head and
+// kBandEntries in a row, and targets that are aligned and padded to 16 bytes.
 void ScatterBanded(void* stream, const ListedScatter&, int band_bits);
 
 // Sorts many lists of one length by their keys' low bits. Equal keys keep their order.

@@ -1,9 +1,9 @@
 // Scatter for samples that lie close together: a block sorts them by pixel in shared memory, sums
 // in registers the updates that meet, and makes one atomic for each sum.
 //
-// A block takes a tile of neighbouring queries in one head, and the samples of theirs that read one
-// image. Its bins are pixels, wrapped round the image. Pixels that share a bin cost more atomics,
-// and never a wrong sum: a sum ends wherever its row changes.
+// A block takes a tile of neighbouring queries in one head, and a part of their samples: one
+// level's, if all levels have equally many. Its bins are pixels, wrapped round a square. Pixels
+// that share a bin cost more atomics, and never a wrong sum: a sum ends wherever its row changes.
 //
 // Sorted samples share their rows of data too, so it can take the dots on the same walk.
 #pragma once

@@ -82,9 +82,8 @@ class Planner {
  private:
   void Note(const std::string& text) { plan_.note += (plan_.note.empty() ? "" : "; ") + text; }
 
-  // The kernels with vectors, and those for points, count rows and bytes in 32 bits, and load a
-  // pair of coordinates at once. Any problem that is too large for that would fill the largest
-  // GPUs.
+  // The kernels with vectors, and those for points, count rows and coordinates in 32 bits, and load
+  // a pair of coordinates at once.
   bool FitsFastKernels() const {
     const int64_t vectors = problem_.queries * problem_.VectorsPerQuery();
     bool fits =

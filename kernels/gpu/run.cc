@@ -43,8 +43,8 @@ class Workspace {
  private:
   void* Next() const { return base_ ? static_cast<char*>(base_) + bytes : nullptr; }
 
-  // So many elements for each head. The bytes are rounded up for each example, so that any share of
-  // the batch needs just that share of the workspace.
+  // So many elements for each head of each example. The bytes are rounded up for each example, so
+  // that any share of the batch needs just that share of the workspace.
   Array Take(DType dtype, int64_t per_head) {
     const Array array = {Next(), dtype, problem_.batch * problem_.heads * per_head};
     bytes += problem_.batch * RoundUp(problem_.heads * per_head * ByteWidth(dtype), kAlignment);

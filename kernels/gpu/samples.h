@@ -227,8 +227,9 @@ struct Samples {
             Array{arrays.locations.data, kDTypeOf<A>}.Store<kAlignment>(at, gradient.along);
           }
           const Frame frame = FrameOf(query, n, sample.site);
-          JD_UNROLL for (int i = 0; i < kRank; ++i) gradient[i] *=
-              query.is_live() ? frame.step[i] : 0;
+          JD_UNROLL for (int i = 0; i < kRank; ++i) {
+            gradient[i] = Chain(gradient[i], frame.step[i]);
+          }
         }
       }
       if (arrays.coordinates) arrays.coordinates.Store<kAlignment>(at, gradient.along);

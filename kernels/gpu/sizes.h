@@ -11,7 +11,8 @@ constexpr int kMaxGroup = 32;  // Lanes. A warp has one such group, or two on so
 // Rows up to this wide can have a thread for each point.
 constexpr int kMostPointChannels = 4;
 
-// The samples that a thread of the merged scatter locates. A block's fill 40 KiB of shared memory.
+// The samples that a thread of the merged scatter locates. Those of a block take 40 KiB of shared
+// memory.
 JD_INLINE constexpr int MergedSamplesPerThread(int corners) { return corners == 4 ? 4 : 8; }
 // Its bins are pixels, wrapped round a square of this side.
 constexpr int kMergedBinsSide = 32;

@@ -63,14 +63,8 @@ JD_DEVICE T ShuffleXor(T value, int mask) {
   return __shfl_xor(value, mask, kMaxGroup);
 }
 JD_DEVICE bool AnyInWarp(bool condition) { return __any(condition); }
-template <int kBits>
-JD_DEVICE uint32_t MatchInGroup(uint32_t value) {
-  uint64_t peers = ~uint64_t{0};
-  JD_UNROLL for (int bit = 0; bit < kBits; ++bit) {
-    const uint64_t ones = __ballot(value >> bit & 1);
-    peers &= value >> bit & 1 ? ones : ~ones;
-  }
-  return peers >> (__lane_id() & kMaxGroup);
+JD_DEVICE uint32_t VoteInGroup(bool condition) {
+  return __ballot(condition) >> (__lane_id() & kMaxGroup);
 }
 JD_DEVICE void SyncWarp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -83,13 +77,24 @@ JD_DEVICE T ShuffleXor(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 JD_DEVICE bool AnyInWarp(bool condition) { return __any_sync(~0u, condition); }
+JD_DEVICE uint32_t VoteInGroup(bool condition) { return __ballot_sync(~0u, condition); }
+JD_DEVICE void SyncWarp() { __syncwarp(); }
+#endif
+
 // A mask of the lanes, in this one's group of kMaxGroup, that have its `value` of kBits bits.
 template <int kBits>
 JD_DEVICE uint32_t MatchInGroup(uint32_t value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
   return __match_any_sync(~0u, value);
-}
-JD_DEVICE void SyncWarp() { __syncwarp(); }
+#else
+  uint32_t peers = ~0u;
+  JD_UNROLL for (int bit = 0; bit < kBits; ++bit) {
+    const uint32_t ones = VoteInGroup(value >> bit & 1);
+    peers &= value >> bit & 1 ? ones : ~ones;
+  }
+  return peers;
 #endif
+}
 
 // Hides where a value came from. Without that, nvcc may keep a dozen of its ingredients in place of
 // the value, and work it out again at every use.

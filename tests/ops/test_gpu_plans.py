@@ -178,3 +178,39 @@ def test_an_infinite_pixel_gives_infinity_beside_a_sample_that_is_partly_outside
     with use_hint("splits=1"):
         result = jd.deform_attention(operands[0], ((3, 4),), *operands[1:])
     np.testing.assert_array_equal(result.astype(np.float32), np.inf)
+
+
+def exported(function, *types):
+    checks = {"disabled_checks": jd.export_checks()}
+    return jax.export.export(jax.jit(function), **checks)(*types).call
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("name", ["deform_attention", "fused_points"])
+def test_symbolic_queries_get_workspace_enough(name, deterministic):
+    (count,) = jax.export.symbolic_shape("q")
+    few, many = (SAMPLERS[name](queries=queries).astype(jnp.bfloat16) for queries in (1, 70))
+    types = [
+        jax.ShapeDtypeStruct([count if size == 70 else size for size in x.shape], x.dtype)
+        for x in (many.cotangent, *many.operands)
+    ]
+    options = {"implementation": "native", "deterministic_grad": deterministic}
+    run = exported(harness.both_passes(many, **options), *types)
+    for case in few, many:
+        harness.assert_matches_oracle(case, *run(case.cotangent, *case.operands))
+
+
+def test_a_symbolic_batch_that_shares_one_gradient_gets_workspace_enough():
+    """Each example has a table, so the examples cannot be folded into one."""
+    case = cases.attention((3,), shapes=((40, 50),)).astype(jnp.bfloat16)
+    value, *others = case.operands
+    arguments = value[0], np.tile(np.int32([[40, 50]]), (3, 1, 1)), *others
+
+    def gradient(*arguments, implementation):
+        op = functools.partial(jd.deform_attention, implementation=implementation)
+        return jax.grad(lambda *x: jax.vmap(op, (None, 0, 0, 0))(*x).sum())(*arguments)
+
+    (batch,) = jax.export.symbolic_shape("b")
+    types = [jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in arguments[1:]]
+    run = exported(functools.partial(gradient, implementation="native"), arguments[0], *types)
+    harness.assert_close(run(*arguments), gradient(*arguments, implementation="xla"))

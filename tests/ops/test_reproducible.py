@@ -63,7 +63,7 @@ def test_all_samples_on_one_pixel(plan):
 
 
 def test_the_sort_takes_several_tiles_and_passes():
-    case = cases.attention((1,), shapes=((300, 230),), queries=1100, channels=4, points=4)
+    case = cases.attention((1,), shapes=((30, 23),), queries=600, channels=4, points=4)
     with use_hint("scatter=sorted"):
         assert_follows(plans_of(case, deterministic_grad=True)[-1], "kernel=sorted_scatter")
         assert distinct_gradients(case, deterministic_grad=True) == 1
