@@ -94,7 +94,7 @@ class _Fold:
         # Examples cannot add to one gradient from several devices, or in a fixed order on a GPU.
         if batch != caller.batch and (self.is_sharded or caller.deterministic):
             return caller.empty(wide_dtype(data.dtype), *axes)
-        # A GPU's workspace grows with the batch. If that is symbolic, it cannot hold one set of sums.
+        # A GPU's workspace is sized for each example, so a symbolic batch cannot share sums in it.
         is_wide = batch != caller.batch and caller.backend.is_gpu and not is_static(*caller.batch)
         dtype = wide_dtype(data.dtype) if is_wide else data.dtype
         return jax.ShapeDtypeStruct((*batch, *axes), dtype)

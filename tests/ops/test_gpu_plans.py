@@ -202,7 +202,7 @@ def test_symbolic_queries_get_workspace_enough(name, deterministic):
 
 def test_a_symbolic_batch_that_shares_one_gradient_gets_workspace_enough():
     """Each example has a table, so the examples cannot be folded into one."""
-    case = cases.attention((3,), shapes=((40, 50),)).astype(jnp.bfloat16)
+    case = cases.attention((3,), shapes=((40, 50),), channels=16).astype(jnp.bfloat16)
     value, *others = case.operands
     arguments = value[0], np.tile(np.int32([[40, 50]]), (3, 1, 1)), *others
 
