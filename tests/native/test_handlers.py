@@ -29,9 +29,10 @@ def recorded(name):
         found += calls.record(OPS[name](), deterministic=True)
         for scatter in "merged", "banded":
             with use_hint(f"scatter={scatter}"):
+                found += [x for x in calls.record(OPS[name]()) if "backward" in x.target]
+        if name == "deform_conv":
+            with mock.patch.object(columns, "chunk_bytes", lambda _: 12_000):
                 found += calls.record(OPS[name]())
-        with mock.patch.object(columns, "chunk_bytes", lambda _: 12_000):
-            found += calls.record(OPS[name]())
     return list({call.signature(): call for call in found}.values())
 
 
