@@ -6,7 +6,15 @@
 namespace jaxdeform {
 namespace {
 
-bool IsBackward(const Call& call) { return call.target.direction == Direction::kBackward; }
+// The direction of the kernels, which is the target's for all but two ops.
+Direction DirectionOf(const Call& call) {
+  if (call.target.op != "splat" && call.target.op != "local_correlation") {
+    return call.target.direction;
+  }
+  return call.OptionalOperand("cotangent") ? Direction::kBackward : Direction::kForward;
+}
+
+bool IsBackward(const Call& call) { return DirectionOf(call) == Direction::kBackward; }
 
 // A result that only a backward pass has.
 Tensor Gradient(const Call& call, const std::string& name) {
@@ -15,7 +23,7 @@ Tensor Gradient(const Call& call, const std::string& name) {
 
 // An operand that only a tangent pass has.
 Tensor Tangent(const Call& call, const std::string& name) {
-  const bool is_tangent = call.target.direction == Direction::kTangent;
+  const bool is_tangent = DirectionOf(call) == Direction::kTangent;
   return is_tangent ? call.OptionalOperand(name + "_tangent") : Tensor();
 }
 
@@ -29,13 +37,16 @@ void ReadDerivatives(const Call& call, const std::string& name, const Array& ope
 
 // The data and its derivatives, which all sampling calls have in common.
 SamplingPass ReadData(const Call& call) {
-  const Tensor data = call.Operand("data");
+  // A scatter reads only the shape and the dtype of the data, so its result can stand in.
+  const bool only_scatters = call.target.op == "splat" && IsBackward(call) &&
+                             !Gradient(call, "coordinates") && !Gradient(call, "weights");
+  const Tensor data = only_scatters ? call.Result("data_grad") : call.Operand("data");
   const auto [rows, heads, channels] = data.Axes<3>();
   Require(rows <= std::numeric_limits<int32_t>::max(), "data must have fewer than 2^31 rows");
   Require(heads * channels <= std::numeric_limits<uint32_t>::max(),
           "a row of data must have fewer than 2^32 elements");
   SamplingPass pass = {};
-  pass.direction = call.target.direction;
+  pass.direction = DirectionOf(call);
   Sampling& problem = pass.problem;
   const Tensor coordinates = call.Operand("coordinates");
   problem.batch = coordinates.batch();
@@ -204,22 +215,34 @@ SamplingPass ReadWindow(const Call& call, VectorPer vector_per) {
   return pass;
 }
 
-// The enumerator whose place among `choices` the attribute's value has.
+// For each word of the attribute, the enumerator that has its place among `choices`.
 template <typename Enum>
-Enum ReadChoice(const Call& call, const std::string& name,
-                std::initializer_list<std::string_view> choices) {
-  const auto found = std::find(choices.begin(), choices.end(), call.Attribute<std::string>(name));
-  Require(found != choices.end(), "attribute " + name + " has an unknown value");
-  return Enum(found - choices.begin());
+std::vector<Enum> ReadChoices(const Call& call, const std::string& name,
+                              std::initializer_list<std::string_view> choices) {
+  std::vector<Enum> chosen;
+  const std::string_view text = call.Attribute<std::string>(name);
+  for (size_t begin = 0, end; begin <= text.size(); begin = end + 1) {
+    end = std::min(text.find(' ', begin), text.size());
+    const auto found = std::find(choices.begin(), choices.end(), text.substr(begin, end - begin));
+    Require(found != choices.end(), "attribute " + name + " has an unknown value");
+    chosen.push_back(Enum(found - choices.begin()));
+  }
+  return chosen;
 }
 
 SamplingPass ReadPixels(const Call& call) {
   SamplingPass pass = ReadPoints(call);
-  Require(pass.problem.samples == 1, "coordinates must have one sample for each query");
   Pixels map = {};
   ReadImage(call, pass.problem, map);
-  map.method = ReadChoice<Method>(call, "method", {"nearest", "linear", "cubic"});
-  map.padding = ReadChoice<Padding>(call, "padding", {"zeros", "border", "reflect", "mirror"});
+  const auto methods =
+      ReadChoices<Method>(call, "method", {"nearest", "linear", "cubic", "bspline"});
+  Require(methods.size() == 1, "attribute method must be one word");
+  map.method = methods[0];
+  const auto rules =
+      ReadChoices<Padding>(call, "padding", {"zeros", "border", "reflect", "mirror", "wrap"});
+  Require(rules.size() == 1 || int(rules.size()) == map.rank,
+          "attribute padding must have one rule, or one for each axis");
+  for (int axis = 0; axis < map.rank; ++axis) map.padding[axis] = rules[axis % rules.size()];
   pass.map = map;
   return pass;
 }
@@ -281,7 +304,9 @@ SamplingPass ReadAnySampling(const Call& call) {
     return WithVectors(call, pass);
   }
   if (op == "deform_conv") return WithVectors(call, ReadColumnsWithoutVectors(call));
-  if (op == "sample") return WithVectors(call, ReadPixels(call));
+  if (op == "sample" || op == "splat" || op == "local_correlation" || op == "roi_align") {
+    return WithVectors(call, ReadPixels(call));
+  }
   if (op == "quadtree_score") return ReadScores(call);
   SamplingPass pass = ReadData(call);
   ReadWeights(call, ReadIndices(call, OutputOrCotangent(call), pass), pass);

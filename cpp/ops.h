@@ -15,6 +15,9 @@ constexpr std::string_view kOps[] = {"deform_attention",
                                      "deform_aggregate",
                                      "deform_conv",
                                      "sample",
+                                     "splat",
+                                     "local_correlation",
+                                     "roi_align",
                                      "quadtree_score",
                                      "quadtree_aggregate",
                                      "prelu"};
@@ -28,6 +31,10 @@ constexpr std::string_view kOps[] = {"deform_attention",
 //
 // The coordinates give the batch. Any batch axis of data, data_grad or data_tangent may have size 1
 // instead. A convolution's output and cotangent are its columns.
+//
+// `splat` and `local_correlation` are `sample` with the roles of its passes exchanged. Their calls
+// have the buffers of its backward pass if there is a cotangent, and else of its forward pass.
+// `splat`'s scatter has no operand data.
 SamplingPass ReadSampling(const Call& call);
 
 // For a backend that never stores a convolution's columns. It leaves the vectors unread.

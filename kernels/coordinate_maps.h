@@ -44,10 +44,10 @@ struct Image : CoordinateMap {
   }
 };
 
-// `sample`.
+// `sample`, and the ops that are built on its sampler.
 struct Pixels : Image {
   Method method;
-  Padding padding;
+  Point<Padding> padding;
 };
 
 // QuadTree attention: an integer coordinate is the row.

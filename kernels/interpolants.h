@@ -9,7 +9,7 @@
 
 namespace jaxdeform {
 
-enum class Method { kNearest, kLinear, kCubic };
+enum class Method { kNearest, kLinear, kCubic, kBSpline };
 
 // Rounds to the nearest pixel, with ties to even.
 struct Nearest {
@@ -48,24 +48,38 @@ struct Linear {
   }
 };
 
-// Keys' cubic convolution. With u the distance from the nearer of the two middle taps,
-//   middle taps:  (A + 2) u^3 - (A + 3) u^2 + 1
-//   outer taps:   A u (1 - u)^2
+// Keys' cubic convolution, or the cubic B-spline. They differ only in their coefficients, so they
+// share their kernels. With u the distance from the nearer of the two middle taps,
+//                 any                    Keys                           B-spline
+//   middle taps   a u^3 + b u^2 + c      (A + 2) u^3 - (A + 3) u^2 + 1  u^3 / 2 - u^2 + 2 / 3
+//   outer taps    (d u + e) (1 - u)^2    A u (1 - u)^2                  (1 - u)^3 / 6
 struct Cubic : Linear {
   static constexpr int kTaps = 4, kFirstTap = -1;
   static constexpr double kA = -0.75;
+  bool is_bspline = false;
 
   template <typename M, typename Real>
-  static JD_INLINE Real Weight(int tap, Real t) {
+  JD_INLINE Real Weight(int tap, Real t) const {
     const Real one = Splat<M>(1), u = tap < 2 ? t : one - t;
-    if (tap == 0 || tap == 3) return Splat<M>(kA) * u * (one - u) * (one - u);
-    return (Splat<M>(kA + 2) * u - Splat<M>(kA + 3)) * u * u + one;
+    if (tap == 0 || tap == 3) {
+      return (Either<M>(kA, -1. / 6) * u + Either<M>(0, 1. / 6)) * (one - u) * (one - u);
+    }
+    return (Either<M>(kA + 2, 0.5) * u - Either<M>(kA + 3, 1)) * u * u + Either<M>(1, 2. / 3);
   }
   template <typename M, typename Real>
-  static JD_INLINE Real Slope(int tap, Real t) {
+  JD_INLINE Real Slope(int tap, Real t) const {
     const Real one = Splat<M>(1), u = tap < 2 ? t : one - t, sign = tap < 2 ? one : -one;
-    if (tap == 0 || tap == 3) return sign * Splat<M>(kA) * (one - u) * (one - Splat<M>(3) * u);
-    return sign * (Splat<M>(3 * (kA + 2)) * u - Splat<M>(2 * (kA + 3))) * u;
+    if (tap == 0 || tap == 3) {
+      return sign * (one - u) * (Either<M>(kA, -0.5) - Either<M>(3 * kA, -0.5) * u);
+    }
+    return sign * (Either<M>(3 * (kA + 2), 1.5) * u - Either<M>(2 * (kA + 3), 2)) * u;
+  }
+
+ private:
+  template <typename M>
+  JD_INLINE typename M::Real Either(double keys, double bspline) const {
+    using Scalar = typename M::Scalar;
+    return (is_bspline ? Scalar(bspline) : Scalar(keys)) - typename M::Real{};
   }
 };
 

@@ -8,7 +8,7 @@
 
 namespace jaxdeform {
 
-enum class Padding { kZeros, kBorder, kReflect, kMirror };
+enum class Padding { kZeros, kBorder, kReflect, kMirror, kWrap };
 
 // The pixels that a sample reads along one axis.
 template <typename Index, int kTaps>
@@ -23,7 +23,7 @@ struct Taps {
 // 0 0 (a b c d) 0 0
 struct Zeros {
   template <typename M, typename Index, int kTaps>
-  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size) const {
+  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size, int /*axis*/) const {
     // A NaN coordinate has been clamped to -kFar, so it is out of bounds here too.
     JD_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       taps.outside[tap] = AllBitsIf<Index>(taps.pixel[tap] >= size);
@@ -34,7 +34,7 @@ struct Zeros {
 // a a (a b c d) d d
 struct Border {
   template <typename M, typename Index, int kTaps>
-  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size) const {
+  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size, int /*axis*/) const {
     JD_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
       const Index pixel = IsNegative(taps.pixel[tap]) ? Index{} : taps.pixel[tap];
       taps.pixel[tap] = pixel < size - 1u ? pixel : size - 1u;
@@ -43,34 +43,42 @@ struct Border {
   }
 };
 
-// b a (a b c d) d c if the edge repeats, else c b (a b c d) c b. The size is positive.
-struct Reflection {
-  uint32_t edge_repeats;
+// The three rules that repeat. The size is positive.
+//   reflect  b a (a b c d) d c
+//   mirror   c b (a b c d) c b
+//   wrap     c d (a b c d) a b
+struct Periodic {
+  Padding rule;
 
   template <typename M, typename Index, int kTaps>
-  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size) const {
-    const Index span = 2u * (size - 1u + edge_repeats), period = span == 0u ? span + 1u : span;
+  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size, int /*axis*/) const {
+    const bool wraps = rule == Padding::kWrap;
+    const uint32_t edge = rule != Padding::kMirror;
+    const Index span = wraps ? size : 2u * (size - 1u + edge);
+    const Index period = span == 0u ? span + 1u : span;
     JD_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-      Index pixel = taps.pixel[tap];
-      pixel = IsNegative(pixel) ? Index{} - pixel - edge_repeats : pixel;
+      // Reflect a negative pixel about the first edge. A wrapped one is reflected back below.
+      const Index signed_pixel = taps.pixel[tap];
+      Index pixel = IsNegative(signed_pixel) ? Index{} - signed_pixel - edge : signed_pixel;
       // The remainder is slow, so compute it only if some lane needs it, which is rare.
       if (M::Any(pixel >= period)) pixel = M::Remainder(pixel, period);
-      taps.pixel[tap] = pixel < size ? pixel : period - pixel - edge_repeats;
+      const Index reversed_from = wraps ? (IsNegative(signed_pixel) ? Index{} : size) : size;
+      taps.pixel[tap] = pixel < reversed_from ? pixel : period - pixel - edge;
     }
     taps.is_flat = AllBitsIf<Index>(size == 1u);
   }
 };
 
-// Selects the rule at run time, which avoids compiling each kernel four times. The branch is cheap
-// because all samples take it the same way.
+// Selects each axis's rule at run time, which avoids compiling each kernel many times. The branch
+// is cheap because all samples take it the same way.
 struct AnyPadding {
-  Padding padding;
+  Point<Padding> rules;
 
   template <typename M, typename Index, int kTaps>
-  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size) const {
-    if (padding == Padding::kZeros) return Zeros().Apply<M>(taps, size);
-    if (padding == Padding::kBorder) return Border().Apply<M>(taps, size);
-    Reflection{padding == Padding::kReflect}.Apply<M>(taps, size);
+  JD_INLINE void Apply(Taps<Index, kTaps>& taps, Index size, int axis) const {
+    if (rules[axis] == Padding::kZeros) return Zeros().Apply<M>(taps, size, axis);
+    if (rules[axis] == Padding::kBorder) return Border().Apply<M>(taps, size, axis);
+    Periodic{rules[axis]}.Apply<M>(taps, size, axis);
   }
 };
 

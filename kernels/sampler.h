@@ -30,6 +30,7 @@ struct Footprint {
   Taps<Index, kTaps> taps[kRank];   // With each pixel multiplied by its axis's stride.
   Real fraction[kRank];             // NaN if the coordinate is.
   Point<Index, kRank> first_pixel;  // Of corner 0, which may be outside.
+  Interpolant interpolant;
 
   // Makes it read nothing.
   JD_INLINE void Clear() {
@@ -65,8 +66,8 @@ struct Footprint {
     Real weight = {};
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
       const int tap = TapOf(corner, axis);
-      const Real factor = axis == along ? Interpolant::template Slope<M>(tap, fraction[axis])
-                                        : Interpolant::template Weight<M>(tap, fraction[axis]);
+      const Real factor = axis == along ? interpolant.template Slope<M>(tap, fraction[axis])
+                                        : interpolant.template Weight<M>(tap, fraction[axis]);
       weight = axis == 0 ? factor : weight * factor;
     }
     return weight;
@@ -100,6 +101,7 @@ struct Sampler {
 
   Map map;
   Padding padding = {};
+  Interpolant interpolant = {};
 
   // `coordinates` are in the order in which they are stored.
   template <typename M>
@@ -110,6 +112,7 @@ struct Sampler {
     using Index = typename M::Index;
     FootprintType<M> footprint;
     footprint.start = site.start;
+    footprint.interpolant = interpolant;
     Index stride = Index{} + 1u;
     JD_UNROLL for (int axis = kRank - 1; axis >= 0; --axis) {
       const Coordinate<M> coordinate = coordinates[Map::template StoredAxis<kRank>(axis)];
@@ -133,7 +136,7 @@ struct Sampler {
         taps.pixel[tap] = anchor + uint32_t(tap) - uint32_t(-Interpolant::kFirstTap);
         taps.outside[tap] = is_undefined;
       }
-      padding.template Apply<M>(taps, site.size[axis]);
+      padding.template Apply<M>(taps, site.size[axis], axis);
       footprint.first_pixel[axis] = taps.pixel[0];
       JD_UNROLL for (int tap = 0; tap < Interpolant::kTaps; ++tap) taps.pixel[tap] *= stride;
       stride *= site.size[axis];

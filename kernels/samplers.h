@@ -50,7 +50,9 @@ void VisitSampler(const Pixels& map, F f) {
       case Method::kLinear:
         return f(Sampler<kRank, Image, Linear, AnyPadding>{map, {map.padding}});
       case Method::kCubic:
-        return f(Sampler<kRank, Image, Cubic, AnyPadding>{map, {map.padding}});
+      case Method::kBSpline:
+        return f(Sampler<kRank, Image, Cubic, AnyPadding>{
+            map, {map.padding}, {{}, map.method == Method::kBSpline}});
     }
   });
 }

@@ -111,7 +111,7 @@ class Planner {
   }
 
   bool CanTakePoints() const {
-    return plan_.kernels.by_points[0] && FitsFastKernels() &&
+    return plan_.kernels.by_points[0] && problem_.samples == 1 && FitsFastKernels() &&
            problem_.channels <= kMostPointChannels &&
            problem_.rows * problem_.heads * problem_.channels <= UINT32_MAX;
   }
