@@ -20,7 +20,7 @@ def parse() -> argparse.Namespace:
     add("--rows", default="", help="a pattern for the workloads, such as 'encoder float32$'")
     add("--passes", nargs="+", choices=PASSES, default=PASSES[:2], help=PASSES_HELP)
     add("--only", choices=["counts", "values"], help="leave the other out")
-    add("--budgets", action="store_true", help="fail if a count is over its budget")
+    add("--budgets", action="store_true", help="count the rows that have budgets, and hold them")
     add("--kernels", action="store_true", help="print a row for each kernel too")
     add("--listing", action="store_true", help="print the counts beside each instruction")
     add("--sms", type=int, default=6, help="how many of the 132 multiprocessors to run for counts")
@@ -34,6 +34,8 @@ def main() -> bool:
     from tools.gpu_count import passes, rows, yardstick  # These import jaxdeform.
 
     chosen = {label: row for label, row in rows.ROWS.items() if re.search(options.rows, label)}
+    if options.budgets:
+        chosen = {label: row for label, row in chosen.items() if label in budgets.ROWS}
     if not chosen:
         sys.exit(f"--rows matches none of: {', '.join(rows.ROWS)}")
     faults, checked, counted, figures = [], set(), set(), {}

@@ -13,6 +13,8 @@ BUDGETS: Figures = {
     ("attention-encoder float32", "backward"): _BACKWARD,
     ("attention-encoder bfloat16", "backward"): _BACKWARD,
     ("attention-decoder bfloat16", "backward"): {"instructions": 1400, "launches": 2},
+    ("fused-encoder bfloat16", "forward"): {"instructions": 305, "spilled_bytes": 0},
+    ("fused-encoder bfloat16", "backward"): {"instructions": 900, "spilled_bytes": 0},
 }
 
 # Rows that may cost, in either pass, at most RATIO times as much as another does.
@@ -23,6 +25,7 @@ BASELINES = {
     "sample-image float32": "sample-image float32, yardstick",
     "sample-image float32 D=1": "sample-image float32 D=1, yardstick",
 }
+ROWS = {row for row, _ in BUDGETS} | set(BASELINES)
 
 
 def overruns(figures: Figures) -> Iterator[str]:
