@@ -46,7 +46,7 @@ SANITIZED = PYTEST_ADDOPTS=--capture=sys \
 .PHONY: demo docs test test-peers test-notebooks test-gpu-sim test-avx512 test-asan test-sanitized \
   test-slow test-gpu-compile compile-for-h100 test-all lint build-gpu build-cuda build-rocm \
   cuda-module gpu-count gpu-count-peer test-machine-code gpu-check bench bench-peers notebooks \
-  wheel test-wheel build-macos lint-workflows test-without-flax
+  wheel test-wheel build-macos lint-workflows test-without-flax test-gpu-sim-sanitized
 
 demo: $(VENV)/.jaxdeform $(VENV)/.group-examples
 	$(BIN)/python -m examples.demo
@@ -81,8 +81,11 @@ test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.g
 	$(BIN)/python tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
 
 test-gpu-sim: $(VENV)/.group-test $(TESTING)/build.ninja
-	cmake --build $(TESTING) --target simulator_plain simulator_sanitized
+	cmake --build $(TESTING) --target simulator_plain
 	$(PYTEST) $(KERNEL_TESTS) --module $(TESTING)/plain/_simulator $(ARGS)
+
+test-gpu-sim-sanitized: $(VENV)/.group-test $(TESTING)/build.ninja
+	cmake --build $(TESTING) --target simulator_sanitized
 	$(SANITIZED) $(PYTEST) $(KERNEL_TESTS) --sample \
 	  --module $(TESTING)/sanitized/_simulator $(ARGS)
 
@@ -105,7 +108,8 @@ test-slow: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-build
 	$(BIN)/python -m pytest -q tests/slow --all $(ARGS)
 
 test-all: lint lint-workflows docs build-gpu build-macos test-peers test-notebooks test-slow test-wheel
-	JAXDEFORM_EXAMPLES=$${JAXDEFORM_EXAMPLES:-40} $(MAKE) test test-gpu-sim test-avx512 test-sanitized ARGS=--all
+	JAXDEFORM_EXAMPLES=$${JAXDEFORM_EXAMPLES:-40} $(MAKE) ARGS=--all \
+	  test test-gpu-sim test-gpu-sim-sanitized test-avx512 test-sanitized
 	$(MAKE) test-gpu-compile test-machine-code ARGS=--all
 	JAX_PLATFORMS=cpu $(PYTEST) $(KERNEL_TESTS) --module $(CUDA_BUILD)/_interpreted
 	$(MAKE) gpu-count ARGS=--budgets

@@ -33,7 +33,7 @@ def kernels(folder):
         listing = subprocess.check_output(command, env=environment, text=True)
         listing = subprocess.check_output(["c++filt"], input=listing, text=True)
         for function in listing.split("Function : ")[1:]:
-            name = re.sub(r"jaxdeform::(gpu::)?", "", function.partition("\n")[0])
+            name = re.sub(r"jaxdeform::(gpu::|released::)?", "", function.partition("\n")[0])
             opcodes = re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)", function)
             yield re.search(r"Kernel<(.*?) ?>\(", name)[1], collections.Counter(opcodes)
 

@@ -21,8 +21,11 @@ struct DotAndScatter {
   static constexpr int kRank = Samples::kRank, kCorners = Samples::kCorners,
                        kStep = CornersPerStep(kCorners), kSiblings = Samples::kSiblings;
   static constexpr int kDots = kStep * kSiblings;  // Of a sample in one step: 1 or 4.
-  static constexpr int kBlocksPerSm =
-      kPack > 1 && kRank <= 2 && kCorners <= 4 && kSiblings == 1 && !Samples::kColumns ? 3 : 2;
+                                                   // Those that fit in 80 registers.
+  static constexpr int kBlocksPerSm = kPack > 1 && !std::is_same_v<T, Float16> && kRank <= 2 &&
+                                              kCorners <= 4 && kSiblings == 1 && !Samples::kColumns
+                                          ? 3
+                                          : 2;
 
   struct Shared {
     StagedEntries<A, kStep, kSiblings> entries;

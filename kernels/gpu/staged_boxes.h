@@ -38,7 +38,7 @@ class StagedBoxes {
     }
     SyncWarp();
     boxes_.Store(FirstSlot(thread) + thread.lane, box);
-    bottoms_.Store(FirstSlot(thread) + thread.lane, footprint.UncheckedRow(corner + 2));
+    bottoms_.Store(ThreadInBlock(), footprint.UncheckedRow(corner + 2));
     SyncWarp();
   }
 
@@ -67,16 +67,17 @@ class StagedBoxes {
       }
     };
     int slot = FirstSlot(thread);
+    const int spare = slot - (ThreadInBlock() - thread.lane);
     const int end = slot + length, end_of_pairs = carefully ? slot : end - 1;
     Pack<T, kPack> values[4];
     JD_NO_UNROLL for (; slot < end_of_pairs; slot += 2) {
-      const auto bottoms = bottoms_.LoadRun<2>(slot);
+      const auto bottoms = bottoms_.LoadRun<2>(slot - spare);
       add(slot, bottoms[0], values);
       add(slot + 1, bottoms[1], values);
     }
     JD_NO_UNROLL for (; slot < end; ++slot) {
       Pack<T, kPack> zeros[4];
-      add(slot, bottoms_.Load(slot), zeros);
+      add(slot, bottoms_.Load(slot - spare), zeros);
     }
   }
 
@@ -94,7 +95,7 @@ class StagedBoxes {
   }
 
   SharedArray<Box, kBoxSlots> boxes_;
-  SharedArray<uint32_t, kBoxSlots> bottoms_;  // The rows of the lower left pixels.
+  SharedArray<uint32_t, kBlockSize> bottoms_;  // The rows of the lower left pixels.
 };
 
 }  // namespace jaxdeform::gpu
