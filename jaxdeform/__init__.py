@@ -51,7 +51,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    """`layers` and `plot` need extras, so they are imported when first used."""
-    if name in ("layers", "plot"):
+    """`layers`, `models` and `plot` need extras, so they are imported when first used."""
+    if name in ("layers", "models", "plot"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 
@@ -6,3 +7,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "peers" in item.path.parts:
             item.add_marker(pytest.mark.filterwarnings("ignore:::(torch|transformers|onnx)"))
+
+
+@pytest.fixture
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield

@@ -1,159 +1,255 @@
-"""The whole models of examples/, loaded from files as transformers and timm save them."""
+"""`jaxdeform.models` against transformers, through the files that each of them saves."""
 
-import json
+import re
 
-import huggingface_hub
 import jax
+import jax2onnx
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
-import safetensors.torch
 import skimage
 import torch
-import torchvision
 import transformers
 from flax import nnx
+from transformers.loss.loss_deformable_detr import DeformableDetrForObjectDetectionLoss
 
-from examples import resnet
-from examples.deformable_detr import from_pretrained
+from examples import deformable_detr as example
 from examples.detection_loss import detection_loss
-from jaxdeform import layers
+from jaxdeform import layers, models
+from jaxdeform.models._images import Preprocessor
+from tests.models import tiny
+from tests.models.tiny import LABELS, TARGETS
 from tests.peers.compare import tensor
-from tests.support.cases import Draw
 from tests.support.harness import assert_close, native_calls
 
-LABELS = np.array([[2, 0, 1], [1, -1, -1]])
-TARGETS = np.random.default_rng(0).uniform(0.2, 0.6, (2, 3, 4)).astype(np.float32)
-TINY_RESNET = {"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 2, 1, 1]}
+pytestmark = [
+    pytest.mark.usefixtures("exact_products"),
+    pytest.mark.filterwarnings("ignore:RFDetr. images of shape .* are not square"),
+]
+Theirs = transformers.AutoModelForObjectDetection
+
+WEIGHTS = {"bbox_loss_coefficient": 3, "giou_loss_coefficient": 1, "focal_alpha": 0.4}
+KINDS = {
+    "plain": tiny.DEFORMABLE_DETR | WEIGHTS | {"class_cost": 9, "bbox_cost": 1, "giou_cost": 3},
+    "refined": tiny.DEFORMABLE_DETR | {"with_box_refine": True, "auxiliary_loss": True},
+    "two-stage": tiny.TWO_STAGE,
+    "rf-detr": tiny.RF_DETR | WEIGHTS | {"class_loss_coefficient": 2, "class_cost": 9},
+}
 
 
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-def their_detector(**options):
+def their_detector(settings):
     """In a new model the offsets ignore the query, and the norms do nothing."""
     torch.manual_seed(0)
-    sizes = {"d_model": 64, "encoder_ffn_dim": 48, "decoder_ffn_dim": 40, "num_queries": 7}
-    depths = {"encoder_layers": 1, "decoder_layers": 2, "decoder_n_points": 3}
-    heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 2}
-    config = transformers.DeformableDetrConfig(
-        num_labels=3, auxiliary_loss=True, **sizes, **depths, **heads, **options
-    )
-    model = transformers.DeformableDetrForObjectDetection(config).requires_grad_()
+    model = Theirs.from_config(transformers.AutoConfig.for_model(**settings, dropout=0.0))
     with torch.no_grad():
         for x in model.parameters():
             x += torch.randn_like(x) * (x[0].numel() ** -0.5 if x.ndim > 1 else 0.2)
         for x in model.buffers():
             x += 0.3 * torch.rand_like(x)
-    return model.eval()
+    return model.requires_grad_().eval()
 
 
-def padded_batch():
-    images, mask = Draw(0, (2,)).normal(100, 140, 3), np.ones((2, 100, 140), bool)
-    mask[1, 61:] = mask[1, :, 83:] = False
-    return images * mask[..., None], mask
-
-
-def run_theirs(model, images, mask):
-    targets = [
-        {"class_labels": tensor(labels[labels >= 0]), "boxes": tensor(boxes[labels >= 0])}
-        for labels, boxes in zip(LABELS, TARGETS, strict=True)
+def their_targets(labels=LABELS):
+    return [
+        {"class_labels": tensor(row[row >= 0]), "boxes": tensor(boxes[row >= 0])}
+        for row, boxes in zip(labels, TARGETS, strict=True)
     ]
-    return model.double()(tensor(images.transpose(0, 3, 1, 2)), tensor(mask), labels=targets)
 
 
-@pytest.mark.parametrize("refine", [False, True], ids=["plain", "refined-and-sharded"])
-def test_the_detector_matches_in_logits_boxes_and_gradients(refine, tmp_path):
-    backbone = transformers.ResNetConfig(**TINY_RESNET, out_indices=[2, 3, 4])
-    theirs = their_detector(backbone_config=backbone, with_box_refine=refine)
-    theirs.save_pretrained(tmp_path, max_shard_size="200KB" if refine else "1GB")
-    assert (tmp_path / "model.safetensors.index.json").exists() == refine
-    ours = from_pretrained(tmp_path)
+def run_theirs(model, images, mask, **options):
+    return model.double()(tensor(images.transpose(0, 3, 1, 2)), tensor(mask), **options)
+
+
+def assert_same_outputs(logits, boxes, expected):
+    assert expected.pred_boxes.std(1).min() > 0.005
+    assert_close(logits, expected.logits.detach().numpy(), 1e-4)
+    assert_close(boxes, expected.pred_boxes.detach().numpy(), 1e-4)
+
+
+def load_in_transformers(folder):
+    model, report = Theirs.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_outputs_loss_and_gradients_match(kind, tmp_path):
+    theirs = their_detector(KINDS[kind])
+    theirs.save_pretrained(tmp_path, max_shard_size="200KB" if kind == "refined" else "1GB")
+    assert (tmp_path / "model.safetensors.index.json").exists() == (kind == "refined")
+    ours = models.from_pretrained(tmp_path, remat=kind in ("refined", "rf-detr"))
+    ours.train()  # RF-DETR then has all its groups of queries.
     graph, parameters, rest = nnx.split(ours, nnx.Param, ...)
 
     def loss(parameters, images, mask):
-        found = nnx.merge(graph, parameters, rest)(images, mask)
-        return detection_loss(found.logits, found.boxes, LABELS, TARGETS), found
+        model = nnx.merge(graph, parameters, rest)
+        outputs = model(images, mask)
+        return model.loss(outputs, LABELS, TARGETS), outputs
 
-    batch = padded_batch()
+    batch = tiny.padded_batch()
     step = jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(parameters, *batch).compile()
-    assert native_calls(step.as_text()).count("fused_deform_attention_backward") == 3
-    (value, found), gradients = step(parameters, *batch)
-    expected = run_theirs(theirs, *batch)
-    expected.loss.backward()
+    backward = [x for x in native_calls(step.as_text()) if x.endswith("attention_backward")]
+    assert len(backward) == (2 if kind == "rf-detr" else 3)
+    (value, outputs), gradients = step(parameters, *batch)
+    expected = run_theirs(theirs.train(), *batch, labels=their_targets())
+    assert_same_outputs(outputs.logits, outputs.boxes, expected)
 
-    assert expected.pred_boxes.std(1).min() > 0.01
-    assert_close(found.logits[-1], expected.logits.detach().numpy(), 1e-4)
-    assert_close(found.boxes[-1], expected.pred_boxes.detach().numpy(), 1e-4)
-    assert_close(value, expected.loss.detach().numpy(), 1e-4)
+    total = expected.loss
+    if kind == "two-stage":  # Their loss leaves the first stage out, so add the authors' term.
+        without = jax.jit(lambda x: ours.loss(x, LABELS, TARGETS, proposals=False))(outputs)
+        assert_close(without, total.detach().numpy(), 1e-4)
+        logits, boxes = expected.enc_outputs_class, expected.enc_outputs_coord_logits.sigmoid()
+        theirs.config.auxiliary_loss, objects = False, their_targets(LABELS.clip(max=0))
+        term = DeformableDetrForObjectDetectionLoss(logits, objects, "cpu", boxes, theirs.config)
+        total = total + term[0]
+    assert_close(value, total.detach().numpy(), 1e-4)
 
-    # Their backbone's norms are buffers, with no gradient.
-    by_name = {name: x.grad for name, x in theirs.named_parameters()}
-    wanted = nnx.clone(ours)
-    missing, unknown = layers.load_state_dict(
-        wanted, by_name, rename=resnet.FROM_TRANSFORMERS, strict=False
-    )
-    assert not unknown and all(".bn" in name or "downsample.1" in name for name in missing)
-    actual = layers.state_dict(nnx.merge(graph, gradients, rest))
-    for name, x in layers.state_dict(wanted).items():
-        # A softmax ignores the bias of its keys.
-        if name not in missing and not name.endswith(("k_proj.bias", "num_batches_tracked")):
-            assert np.abs(x).max() > 0, name
-            assert_close(actual[name], x, 1e-3, label=name)
+    # Carry our gradients over as if they were weights, which checks `save_pretrained` too.
+    total.backward()
+    nnx.merge(graph, gradients, rest).save_pretrained(tmp_path)
+    actual = load_in_transformers(tmp_path).state_dict()
+    for name, x in theirs.named_parameters():
+        if x.grad is None:
+            assert re.search(r"mask_token|encoder\.layer\.3", name) and not actual[name].any()
+        elif not name.endswith("k_proj.bias"):  # A softmax ignores the bias of its keys.
+            assert x.grad.abs().max() > 0, name
+            assert_close(actual[name].numpy(), x.grad.numpy(), 1e-3, label=name)
 
 
-def test_a_timm_backbone_loads_and_goes_back(tmp_path):
-    theirs = their_detector(backbone="resnet18", num_feature_levels=5)
+@pytest.mark.parametrize("kind", [*KINDS, "untied"])
+def test_a_round_trip_keeps_every_weight_and_what_is_shared(kind, tmp_path):
+    theirs = their_detector(KINDS.get(kind) or tiny.TWO_STAGE | {"tie_word_embeddings": False})
+    if kind == "untied":  # The decoder's copies of the heads then have separate values.
+        theirs.save_pretrained(tmp_path)
+        with pytest.raises(ValueError, match=r"model.decoder.class_embed.0.\w+ must equal"):
+            models.from_pretrained(tmp_path)
+        for name in "class_embed", "bbox_embed":
+            getattr(theirs.model.decoder, name).load_state_dict(getattr(theirs, name).state_dict())
+    theirs.save_pretrained(tmp_path / "theirs")
+    models.from_pretrained(tmp_path / "theirs").save_pretrained(tmp_path / "ours")
+    back = load_in_transformers(tmp_path / "ours")
+    torch.testing.assert_close(back.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert len(list(back.parameters())) == len(list(theirs.parameters()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_transformers_reads_a_model_that_was_built_here(kind, tmp_path):
+    ours = tiny.build(KINDS[kind])
+    ours.id2label = {0: "cat", 1: "dog", 2: "eel"}
+    ours.save_pretrained(tmp_path)
+    assert load_in_transformers(tmp_path).config.id2label == ours.id2label
+    assert "Detr" in type(transformers.AutoImageProcessor.from_pretrained(tmp_path)).__name__
+
+
+def test_the_example_keeps_its_interface_on_a_timm_backbone(tmp_path):
+    timm = {"backbone_config": None, "backbone": "resnet18", "num_feature_levels": 5}
+    theirs = their_detector(tiny.DEFORMABLE_DETR | timm | {"auxiliary_loss": True})
     theirs.save_pretrained(tmp_path)
-    ours, batch = from_pretrained(tmp_path), padded_batch()
+    ours, batch = example.from_pretrained(tmp_path), tiny.padded_batch()
     found = nnx.jit(lambda model, *batch: model(*batch))(ours, *batch)
 
     for x in theirs.state_dict().values():
         x.zero_()
     theirs.load_state_dict({k: torch.from_numpy(x) for k, x in layers.state_dict(ours).items()})
-    expected = run_theirs(theirs, *batch)
-    assert_close(found.logits[-1], expected.logits.detach().numpy(), 1e-4)
-    assert_close(found.boxes[-1], expected.pred_boxes.detach().numpy(), 1e-4)
+    expected = run_theirs(theirs, *batch, labels=their_targets())
+    assert_same_outputs(found.logits[-1], found.boxes[-1], expected)
+    loss = jax.jit(detection_loss)(found.logits, found.boxes, LABELS, TARGETS)
+    assert_close(loss, expected.loss.detach().numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["DeformableDetr", "RfDetr"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": {"shortest_edge": 97, "longest_edge": 160}},
+        {"size": 400, "max_size": 500, "image_mean": 0.5, "image_std": [0.2, 0.3, 0.4]},
+        {"size": {"height": 70, "width": 333}, "do_normalize": False},
+        {"size": {"max_height": 90, "max_width": 110}, "pad_size": {"height": 96, "width": 128}},
+        {"do_resize": False, "rescale_factor": 0.01},
+    ],
+    ids=["edges", "old-sizes", "fixed", "bounded", "unresized"],
+)
+def test_preprocessing_matches(kind, settings):
+    cat = skimage.data.chelsea()
+    pictures = [cat, cat[:, 100:237].copy(), cat[:111, :111].copy()]
+    theirs = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    expected = theirs(pictures, return_tensors="np")
+    images, mask = Preprocessor.read(settings | {"image_processor_type": kind})(pictures)
+    np.testing.assert_array_equal(mask, expected["pixel_mask"])
+    errors = np.abs(images - expected["pixel_values"].transpose(0, 2, 3, 1))
+    # Their filter for bytes has fixed-point weights, so a few pixels round the other way.
+    assert errors.max() < (1e-3 if kind == "RfDetr" else 2.01 / 255 / 0.2)
+    assert (errors > 1e-3).mean() < 0.02
+
+
+def assert_same_detections(ours, theirs, processor, picture, threshold=None):
+    with torch.no_grad():
+        outputs = theirs(**processor(picture, return_tensors="pt"))
+    if threshold is None:  # In the widest gap between scores, which rounding cannot cross.
+        scores = outputs.logits.sigmoid().flatten().sort().values[-12:-3]
+        threshold = scores[scores.diff().argmax() :][:2].mean().item()
+    (expected,) = processor.post_process_object_detection(outputs, threshold, [picture.shape[:2]])
+    found = ours.detect(picture, threshold=threshold)
+    assert len(found.labels) >= 1
+    np.testing.assert_array_equal(found.labels, expected["labels"])
+    np.testing.assert_allclose(found.scores, expected["scores"], atol=2e-3)
+    np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.5)
 
 
 @pytest.mark.parametrize(
-    "change", [{"two_stage": True}, {"dilation": True}, {"backbone": "resnet50d"}], ids=str
+    ("kind", "processor", "size"),
+    [
+        ("plain", "DeformableDetrImageProcessor", {"shortest_edge": 75, "longest_edge": 200}),
+        ("rf-detr", "RfDetrImageProcessor", {"height": 80, "width": 80}),
+    ],
+    ids=["deformable-detr", "rf-detr"],
 )
-def test_a_detector_of_another_kind_is_refused(change, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(change))
-    with pytest.raises(ValueError, match=f"config.json: {next(iter(change))} must"):
-        from_pretrained(tmp_path)
+def test_detect_matches_their_post_processing(kind, processor, size, tmp_path):
+    theirs, processor = their_detector(KINDS[kind]), getattr(transformers, processor)(size=size)
+    theirs.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    ours, picture = models.from_pretrained(tmp_path), skimage.data.chelsea()
+    ours.train()  # `detect` ignores the mode.
+    assert_same_detections(ours, theirs, processor, picture)
+    # RF-DETR keeps as many detections as it has queries, and Deformable DETR up to 100.
+    assert len(ours.detect(picture, threshold=0).scores) == (7 if kind == "rf-detr" else 21)
 
 
-def photograph():
-    photo = skimage.transform.resize(skimage.data.chelsea(), (160, 224))
-    return ((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)[None]
-
-
-@pytest.mark.parametrize("size", ["resnet18", "resnet50"])
-def test_real_weights_give_the_same_logits_when_made_deformable(size):
-    ours = nnx.eval_shape(
-        lambda: resnet.ResNet(*resnet.SIZES[size], num_classes=1000, rngs=nnx.Rngs(0))
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Roboflow/rf-detr-base",
+        "SenseTime/deformable-detr",
+        "SenseTime/deformable-detr-with-box-refine-two-stage",
+    ],
+)
+def test_the_authors_checkpoints_find_a_cat(name):
+    try:
+        ours = models.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    picture, processor = (
+        skimage.data.chelsea(),
+        transformers.AutoImageProcessor.from_pretrained(name),
     )
-    pixels = torch.from_numpy(photograph().transpose(0, 3, 1, 2))
-    if size == "resnet18":
-        path = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-        layers.load_state_dict(ours, path)
-        theirs = torchvision.models.resnet18().eval()
-        theirs.load_state_dict(safetensors.torch.load_file(path))
-        expected = theirs(pixels)
-    else:
-        folder = huggingface_hub.snapshot_download(
-            "microsoft/resnet-50", allow_patterns=["config.json", "model.safetensors"]
-        )
-        layers.load_state_dict(ours, folder, rename=resnet.FROM_TRANSFORMERS)
-        expected = transformers.ResNetForImageClassification.from_pretrained(folder)(pixels).logits
+    assert_same_detections(ours, Theirs.from_pretrained(name), processor, picture, 0.5)
+    assert ours.id2label[ours.detect(picture).labels[0]] == "cat"
 
-    resnet.make_deformable(ours.layer4, modulated=size == "resnet50", rngs=nnx.Rngs(0))
-    run = jax.jit(resnet.ResNet.logits).lower(ours, photograph()).compile()
-    assert native_calls(run.as_text()).count("deform_conv_forward") == {"resnet18": 4}.get(size, 3)
-    logits = run(ours, photograph())
-    assert 281 <= logits.argmax() <= 285  # ImageNet's cats.
-    assert_close(logits, expected.detach().numpy(), 1e-4)
+
+# Both come from jax2onnx's calls, into JAX and into Flax.
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype", "ignore:'.value' access")
+@pytest.mark.parametrize("kind", ["plain", "two-stage", "rf-detr"])
+def test_a_model_converts_to_onnx(kind, tmp_path):
+    theirs = their_detector(KINDS[kind])
+    theirs.save_pretrained(tmp_path)
+    ours, (images, mask) = models.from_pretrained(tmp_path), tiny.padded_batch()
+    inputs = (images,) if kind == "plain" else (images, mask)
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+    converted = jax2onnx.to_onnx(lambda *inputs: ours(*inputs)[:2], specs)
+    assert "GridSample" in {node.op_type for node in converted.graph.node}
+    assert onnx.TensorProto.DOUBLE not in {x.data_type for x in converted.graph.initializer}
+    session = onnxruntime.InferenceSession(converted.SerializeToString())
+    feed = {value.name: x for value, x in zip(session.get_inputs(), inputs, strict=True)}
+    expected = run_theirs(theirs, images, mask | (kind == "plain"))
+    assert_same_outputs(*session.run(None, feed), expected)

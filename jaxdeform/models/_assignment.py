@@ -1,0 +1,69 @@
+"""The assignment problem, by the Hungarian method in its shortest-augmenting-path form.
+
+Unlike optax's, this solver spends no time on rows of padding, and keeps a batch sharded.
+"""
+
+import jax
+import jax.numpy as jnp
+
+_NONE = -1
+# The next row to scan; the last column reached; and for each column, its distance, the row that it
+# is reached from, and whether its distance is final.
+Search = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
+
+
+# Indexing by selects. On an Explicit mesh, `vmap` refuses a sharded index into an unmapped array.
+def _get(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(len(x)) == index, x, 0).sum(dtype=x.dtype)
+
+
+def _put(x: jax.Array, index: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(len(x)) == index, value, x)
+
+
+def assign(costs: jax.Array, is_real: jax.Array) -> jax.Array:
+    """A different column for each row of the finite `costs [rows, columns]`, with rows <= columns.
+
+    The rows where `is_real` get the least total cost, and the others get columns that are left.
+    """
+    rows, columns = costs.shape
+    unset = jnp.full(columns, _NONE, jnp.int32)
+
+    def add_row(
+        state: tuple[jax.Array, ...], root: jax.Array
+    ) -> tuple[tuple[jax.Array, ...], None]:
+        row_of, column_of, prices = state
+
+        # Dijkstra's search for the nearest free column. From a column, a path goes on to its row.
+        def scan_row(search: Search) -> Search:
+            row, column, distances, parents, is_final = search
+            reduced = costs[row] - prices
+            through_row = reduced + jnp.where(row == root, 0, _get(distances - reduced, column))
+            is_shorter = ~is_final & (through_row < distances)
+            distances = jnp.where(is_shorter, through_row, distances)
+            column = jnp.where(is_final, jnp.inf, distances).argmin().astype(jnp.int32)
+            is_final |= jnp.arange(columns) == column
+            parents = jnp.where(is_shorter, row, parents)
+            return _get(row_of, column), column, distances, parents, is_final
+
+        first = jnp.where(is_real[root], root, _NONE)
+        start = first, unset[0], jnp.full_like(prices, jnp.inf), unset, unset != _NONE
+        search = jax.lax.while_loop(lambda search: search[0] != _NONE, scan_row, start)
+        _, end, distances, parents, is_final = search
+        # The prices keep each assigned row's column its cheapest, so no edge is ever negative.
+        prices += jnp.where(is_final, distances - _get(distances, end), 0)
+
+        # Walk back along the path, and move each row on it to the column that it led to.
+        def reassign(walk: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            column, row_of, column_of = walk
+            row = _get(parents, column)
+            return _get(column_of, row), _put(row_of, column, row), _put(column_of, row, column)
+
+        walk = jax.lax.while_loop(lambda walk: walk[0] != _NONE, reassign, (end, row_of, column_of))
+        return (*walk[1:], prices), None
+
+    empty = unset, unset[:rows], jnp.zeros(columns, costs.dtype)
+    (row_of, column_of, _), _ = jax.lax.scan(add_row, empty, jnp.arange(rows, dtype=jnp.int32))
+    # The n-th row of padding takes the n-th free column.
+    spare = (jnp.cumsum(row_of == _NONE)[None] < jnp.cumsum(~is_real)[:, None]).sum(1)
+    return jnp.where(is_real, column_of, spare)

@@ -1,0 +1,183 @@
+"""The dense layers and the small functions that both detectors are built from.
+
+Products run in `dtype`. Norms, residual sums, softmaxes and coordinates stay in float32. Layers
+hold no random state: dropout takes a key, and is off when the key is `None`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxdeform.layers._base import split_last, widen
+
+Key = jax.Array | None
+Dtype = DTypeLike | None
+Shapes = tuple[tuple[int, ...], ...]
+Result = TypeVar("Result")
+
+
+def split_key(key: Key, count: int) -> list[Key]:
+    return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def dropout(x: jax.Array, rate: float, key: Key, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """`shape` is that of the random mask, which broadcasts against `x`."""
+    if key is None or rate == 0:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, shape or x.shape), x / (1 - rate), 0)
+
+
+def run(layer: Callable[..., Result], *args: Any, remat: bool, **kwargs: Any) -> Result:
+    """Calls a layer. With `remat`, the backward pass recomputes the layer's activations."""
+    call = functools.partial(layer, *args, **kwargs)
+    return jax.checkpoint(call)() if remat else call()
+
+
+def reshape_each(x: jax.Array, *shape: int) -> jax.Array:
+    """Reshapes all but the batch axis. On an Explicit mesh, JAX must be told to keep it sharded."""
+    sharding = jax.typeof(x).sharding
+    kept = sharding.update(spec=jax.P(sharding.spec[0])) if sharding.spec[0] else None
+    return jax.lax.reshape(x, (len(x), *shape), out_sharding=kept)
+
+
+def layer_norm(features: int, rngs: nnx.Rngs, epsilon: float = 1e-5) -> nnx.LayerNorm:
+    """1e-5 is PyTorch's default epsilon. Flax's is 1e-6."""
+    return nnx.LayerNorm(features, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def conv(
+    inputs: int, outputs: int, side: int, stride: int, rngs: nnx.Rngs, **options: Any
+) -> nnx.Conv:
+    # With a stride, "SAME" would not be PyTorch's padding.
+    return nnx.Conv(inputs, outputs, (side, side), stride, padding=side // 2, rngs=rngs, **options)
+
+
+def class_head(features: int, num_labels: int, rngs: nnx.Rngs) -> nnx.Linear:
+    """Every class starts out with a probability of about 1%."""
+    small, prior = nnx.initializers.normal(0.02), nnx.initializers.constant(-math.log(99))
+    return nnx.Linear(features, num_labels, kernel_init=small, bias_init=prior, rngs=rngs)
+
+
+class Perceptron(nnx.Module):
+    """Linear maps through the given numbers of features, with a ReLU between each two."""
+
+    def __init__(self, *features: int, rngs: nnx.Rngs, **last_options: Any) -> None:
+        hidden = [nnx.Linear(*features[i : i + 2], rngs=rngs) for i in range(len(features) - 2)]
+        self.layers = nnx.List([*hidden, nnx.Linear(*features[-2:], rngs=rngs, **last_options)])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for layer in self.layers[:-1]:
+            x = jax.nn.relu(layer(x))
+        return self.layers[-1](x)
+
+
+def box_head(features: int, rngs: nnx.Rngs, size: float = 0.0) -> Perceptron:
+    """Predicts a correction to a box, which starts out as (0, 0, size, size)."""
+    bias = nnx.initializers.constant(np.array([0.0, 0.0, size, size]))
+    zeros = nnx.initializers.zeros
+    return Perceptron(features, features, features, 4, kernel_init=zeros, bias_init=bias, rngs=rngs)
+
+
+class FeedForward(nnx.Module):
+    """`rate` is that of the dropout between the two linear maps."""
+
+    def __init__(
+        self,
+        features: int,
+        hidden: int,
+        rngs: nnx.Rngs,
+        *,
+        gelu: bool = False,
+        rate: float = 0.0,
+        dtype: Dtype = None,
+    ) -> None:
+        self.gelu, self.rate = gelu, rate
+        self.fc1 = nnx.Linear(features, hidden, dtype=dtype, rngs=rngs)
+        self.fc2 = nnx.Linear(hidden, features, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: jax.Array, key: Key = None) -> jax.Array:
+        x = self.fc1(x)
+        x = jax.nn.gelu(x, approximate=False) if self.gelu else jax.nn.relu(x)
+        return self.fc2(dropout(x, self.rate, key))
+
+
+class SelfAttention(nnx.Module):
+    """Dense attention among the tokens of `[..., T, features]`. `rate` drops attention weights."""
+
+    def __init__(
+        self,
+        features: int,
+        num_heads: int,
+        rngs: nnx.Rngs,
+        *,
+        rate: float = 0.0,
+        dtype: Dtype = None,
+    ) -> None:
+        self.num_heads, self.rate = num_heads, rate
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            nnx.Linear(features, features, dtype=dtype, rngs=rngs) for _ in range(4)
+        )
+
+    def __call__(self, x: jax.Array, positions: jax.Array | None, key: Key) -> jax.Array:
+        """The positions go into the queries and the keys, but not into the values."""
+        placed = x if positions is None else x + positions
+        depth = x.shape[-1] // self.num_heads
+        queries, keys, values = (
+            split_last(y, self.num_heads, depth).swapaxes(-2, -3)
+            for y in (self.q_proj(placed), self.k_proj(placed), self.v_proj(x))
+        )
+        weights = jax.nn.softmax(widen((queries * depth**-0.5) @ keys.swapaxes(-1, -2)))
+        heads = dropout(weights, self.rate, key).astype(values.dtype) @ values
+        return self.o_proj(heads.swapaxes(-2, -3).reshape(x.shape))
+
+
+def waves(coordinates: jax.Array, features: int) -> jax.Array:
+    """Encodes each of `[..., n]` normalised coordinates as `features` sines and cosines in turn."""
+    periods = 10000 ** (np.arange(features // 2, dtype=np.float32) / (features // 2))
+    angles = 2 * math.pi * coordinates[..., None] / periods
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1).reshape(*coordinates.shape[:-1], -1)
+
+
+def shrink_mask(mask: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """As PyTorch's nearest-neighbour `interpolate`, which reads other pixels than JAX's resize."""
+    rows, columns = (
+        (np.arange(new, dtype=np.float32) * np.float32(old / new)).astype(np.int32)
+        for old, new in zip(mask.shape[1:], size, strict=True)
+    )
+    return mask[:, rows][:, :, columns]
+
+
+def anchors(shapes: Shapes, ratios: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A square on each key, `[B, S, 4]` over the unpadded image, and which ones may be proposed.
+
+    The squares' sides are 5% of the image on the first level, and double with each level. Keys on
+    the padding, or within 1% of the image's edge, propose nothing.
+    """
+    levels = []
+    for level, (height, width) in enumerate(shapes):
+        rows, columns = np.indices((height, width), np.float32).reshape(2, -1)
+        # Round to whole pixels, or a centre at exactly 1% could fall on either side of the limit.
+        filled = jnp.round(ratios[:, level, None] * np.float32([width, height]))
+        centers = (np.stack([columns, rows], -1) + 0.5) / jnp.maximum(filled, 1)
+        levels.append(jnp.concatenate([centers, jnp.full_like(centers, 0.05 * 2**level)], -1))
+    boxes = jnp.concatenate(levels, 1)
+    return boxes, (mask & ((boxes > 0.01) & (boxes < 0.99)).all(-1))[..., None]
+
+
+def take_best(scores: jax.Array, count: int, *arrays: jax.Array) -> list[jax.Array]:
+    """From each of the arrays `[B, S, n]`, the `count` rows with the highest `scores [B, S]`."""
+    # Sort, because XLA's `top_k` would all-gather a sharded batch.
+    best = jnp.argsort(-jax.lax.stop_gradient(scores), 1)[:, :count]
+    return [jnp.take_along_axis(x, best[..., None], 1) for x in arrays]
+
+
+def for_each_image(table: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeats `[Q, n]` along a batch axis, with the size and sharding that it has in `like`."""
+    return jnp.zeros_like(like[:, :1, :1]) + table

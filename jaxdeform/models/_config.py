@@ -1,0 +1,54 @@
+"""Reads the settings in transformers' config.json, and refuses those that are not implemented."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from jaxdeform._core.checks import Checks
+
+Settings = Mapping[str, Any]
+Config = TypeVar("Config")
+
+CHECK = Checks("config.json")
+
+
+def require(settings: Settings, check: Checks = CHECK, **supported: Any) -> None:
+    """Raises if any of these settings is present with another value."""
+    for name, value in supported.items():
+        if settings.get(name) not in (value, None):
+            check.fail(name, f"be {value!r}", repr(settings[name]))
+
+
+def read(kind: type[Config], settings: Settings) -> Config:
+    """Fills the dataclass `kind` from the settings that it has fields for."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+        name, value = field.name, settings.get(field.name)
+        if value is None:
+            continue
+        if field.type is int:
+            values[name] = CHECK.count(name, value)
+        elif field.type is float:
+            values[name] = CHECK.finite(name, value)
+            if "drop" in name and not 0 <= value < 1:
+                CHECK.fail(name, "be at least 0 and less than 1", value)
+        else:
+            CHECK.choice(name, value, (True, False))
+            values[name] = value
+    return kind(**values)
+
+
+def require_divisors(config: Any, total: str, *names: str) -> None:
+    for name in names:
+        if (size := getattr(config, total)) % getattr(config, name):
+            CHECK.fail(name, f"divide {total}, {size}", getattr(config, name))
+
+
+def out_stages(settings: Settings, depth: int) -> tuple[int, ...]:
+    """The stages of a backbone that feed the detector, counted from 1. By default, the last."""
+    names = (name.removeprefix("stage") for name in settings.get("out_features") or [str(depth)])
+    given = settings.get("out_indices") or [int(name) if name.isdigit() else 0 for name in names]
+    stages = [stage + depth + 1 if stage < 0 else stage for stage in given]
+    if stages != sorted(set(stages)) or not 1 <= stages[0] <= stages[-1] <= depth:
+        CHECK.fail("out_indices", f"be increasing stages from 1 to {depth}", given)
+    return tuple(stages)

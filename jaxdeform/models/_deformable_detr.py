@@ -1,0 +1,335 @@
+"""Deformable DETR (Zhu et al., 2020), with iterative box refinement and the two-stage form.
+
+Attributes are named as in transformers' `DeformableDetrForObjectDetection`.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxdeform import pyramid
+from jaxdeform._core.settings import Implementation
+from jaxdeform.models import _blocks, _config, _files, _resnet
+from jaxdeform.models._blocks import Dtype, Key, dropout, layer_norm, run, split_key, waves
+from jaxdeform.models._detector import Detector, Outputs
+from jaxdeform.models._loss import detection_loss
+from jaxdeform.models._transformer import DecoderLayer, Encoder, Memory, Rates
+
+_FILE_NAMES = [
+    ("backbone.conv_encoder.", "backbone."),
+    ("layers.#.fc", "layers.#.mlp.fc"),
+    ("self_attn.out_proj", "self_attn.o_proj"),
+]
+_HEADS = "class_embed", "bbox_embed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The fields of transformers' `DeformableDetrConfig` that this model reads."""
+
+    num_queries: int = 300
+    d_model: int = 256
+    num_feature_levels: int = 4
+    encoder_layers: int = 6
+    encoder_ffn_dim: int = 1024
+    encoder_attention_heads: int = 8
+    encoder_n_points: int = 4
+    decoder_layers: int = 6
+    decoder_ffn_dim: int = 1024
+    decoder_attention_heads: int = 8
+    decoder_n_points: int = 4
+    with_box_refine: bool = False
+    two_stage: bool = False
+    two_stage_num_proposals: int = 300
+    tie_word_embeddings: bool = True
+    dropout: float = 0.1
+    activation_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    auxiliary_loss: bool = False
+    class_cost: float = 1
+    bbox_cost: float = 5
+    giou_cost: float = 2
+    bbox_loss_coefficient: float = 5
+    giou_loss_coefficient: float = 2
+    focal_alpha: float = 0.25
+
+    def __post_init__(self) -> None:
+        _config.require_divisors(
+            self, "d_model", "encoder_attention_heads", "decoder_attention_heads"
+        )
+        if self.d_model % 32:
+            _config.CHECK.fail("d_model", "be a multiple of 32, for its group norms", self.d_model)
+        if self.two_stage and not self.with_box_refine:
+            _config.CHECK.fail("two_stage", "go with with_box_refine", "it alone")
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(self.dropout, self.activation_dropout, self.attention_dropout)
+
+
+def _sine_positions(mask: jax.Array, features: int) -> jax.Array:
+    """`[B, Y, X, features]`: waves along y, then along x, scaled to each unpadded image."""
+    filled = mask.astype(jnp.float32)
+    places = [(filled.cumsum(i) - 0.5) / (filled.sum(i, keepdims=True) + 1e-6) for i in (1, 2)]
+    return waves(jnp.stack(places, -1), features // 2)
+
+
+def _inverse_sigmoid(x: jax.Array) -> jax.Array:
+    return jnp.log(jnp.maximum(x, 1e-5) / jnp.maximum(1 - x, 1e-5))
+
+
+def _refine(references: jax.Array, corrections: jax.Array) -> jax.Array:
+    """Boxes, from reference points or boxes `[B, Q, 2 or 4]` and corrections to their logits."""
+    logits = _inverse_sigmoid(references)
+    if references.shape[-1] == 2:
+        logits = jnp.concatenate([logits, jnp.zeros_like(logits)], -1)
+    return jax.nn.sigmoid(logits + corrections)
+
+
+class Transformer(nnx.Module):
+    """Everything below the heads. `options` go to each `DeformAttention`."""
+
+    def __init__(
+        self, config: Config, backbone: Any, remat: bool, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        features, levels, widths = config.d_model, config.num_feature_levels, backbone.out_widths
+        if levels < len(widths):
+            _config.CHECK.fail("num_feature_levels", f"cover {len(widths)} backbone maps", levels)
+
+        def projection(inputs: int, side: int, stride: int) -> nnx.Sequential:
+            return nnx.Sequential(
+                _blocks.conv(inputs, features, side, stride, rngs, dtype=options["dtype"]),
+                nnx.GroupNorm(features, 32, epsilon=1e-5, use_fast_variance=False, rngs=rngs),
+            )
+
+        self.rate = config.dropout
+        self.backbone = nnx.Dict(model=backbone)
+        # Levels beyond the backbone's come from strided convolutions.
+        extra = [features if i else widths[-1] for i in range(levels - len(widths))]
+        self.input_proj = nnx.List(
+            [*(projection(n, 1, 1) for n in widths), *(projection(n, 3, 2) for n in extra)]
+        )
+        self.level_embed = nnx.Param(rngs.params.normal((levels, features)))
+        options |= {"num_levels": levels, "rates": config.rates, "rngs": rngs}
+        self.encoder = Encoder(
+            features,
+            config.encoder_ffn_dim,
+            config.encoder_layers,
+            num_heads=config.encoder_attention_heads,
+            num_points=config.encoder_n_points,
+            remat=remat,
+            **options,
+        )
+        heads = config.decoder_attention_heads
+        options |= {"num_heads": heads, "num_points": config.decoder_n_points}
+        layers = [
+            DecoderLayer(features, config.decoder_ffn_dim, heads, **options)
+            for _ in range(config.decoder_layers)
+        ]
+        self.decoder = nnx.Dict(layers=nnx.List(layers))
+        if config.two_stage:
+            self.enc_output = nnx.Linear(features, features, rngs=rngs)
+            self.enc_output_norm = layer_norm(features, rngs)
+            self.pos_trans = nnx.Linear(2 * features, 2 * features, rngs=rngs)
+            self.pos_trans_norm = layer_norm(2 * features, rngs)
+        else:
+            unit = nnx.initializers.normal(1)
+            self.query_position_embeddings = nnx.Embed(
+                config.num_queries, 2 * features, embedding_init=unit, rngs=rngs
+            )
+            self.reference_points = nnx.Linear(features, 2, rngs=rngs)
+
+    def encode(self, images: jax.Array, mask: jax.Array, key: Key) -> Memory:
+        maps = self.backbone["model"](images)
+        levels = [project(x) for project, x in zip(self.input_proj, maps, strict=False)]
+        for i, project in enumerate(self.input_proj[len(maps) :]):
+            levels.append(project(levels[-1] if i else maps[-1]))
+        masks = [_blocks.shrink_mask(mask, level.shape[1:3]) for level in levels]
+        positions = [
+            _sine_positions(level_mask, self.level_embed.shape[1]) + self.level_embed[i]
+            for i, level_mask in enumerate(masks)
+        ]
+
+        x, shapes = pyramid.flatten(levels)
+        flat_mask, ratios = pyramid.flatten(masks, feature_axes=0)[0], pyramid.valid_ratios(masks)
+        keys = split_key(key, 2)
+        x = dropout(x, self.rate, keys[0])
+        x = self.encoder(x, pyramid.flatten(positions)[0], flat_mask, shapes, ratios, keys[1])
+        return Memory(x, shapes, flat_mask, ratios)
+
+
+class DeformableDetr(Detector):
+    """Deformable DETR on a ResNet. `from_pretrained` loads one; this builds one with new weights.
+
+    Args:
+      config: the settings of transformers' `DeformableDetrConfig`, with the same defaults.
+      preprocessor: the settings of a preprocessor_config.json. By default an image's shorter side
+        becomes 800 pixels, unless the longer would then exceed 1333.
+      backbone: a module to use in place of the ResNet. It maps images to a list of feature maps,
+        whose numbers of channels are its `out_widths`. `save_pretrained` refuses such a model.
+      dtype: of the matrix products and convolutions. Parameters and outputs stay in float32.
+      implementation: passed on to the ops.
+      remat: whether the backward pass recomputes each layer's activations, to save memory.
+      rngs: for the initial parameters, and for dropout.
+    """
+
+    _MODEL_TYPE, _ARCHITECTURE = "deformable_detr", "DeformableDetrForObjectDetection"
+
+    def __init__(
+        self,
+        config: _config.Settings,
+        *,
+        preprocessor: _config.Settings | None = None,
+        backbone: nnx.Module | None = None,
+        dtype: Dtype = None,
+        implementation: Implementation = None,
+        remat: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _config.require(config, dilation=False, num_channels=3, encoder_layerdrop=0)
+        _config.require(config, position_embedding_type="sine", activation_function="relu")
+        self.config, self.remat = _config.read(Config, config), remat
+        preprocessor = {
+            "image_processor_type": "DeformableDetrImageProcessor",
+            **(preprocessor or {}),
+        }
+        super().__init__(config, preprocessor, rngs if any(self.config.rates) else None)
+        self._has_custom_backbone = backbone is not None
+        if backbone is None:
+            levels = self.config.num_feature_levels
+            backbone = _resnet.from_settings(config, levels, dtype=dtype, remat=remat, rngs=rngs)
+        self.model = Transformer(
+            self.config, backbone, remat, rngs, dtype=dtype, implementation=implementation
+        )
+
+        # A list holds a head for each decoder layer and then one for the proposals, or a single
+        # head that all layers share. A refining head corrects a size, rather than setting it.
+        refines, features = self.config.with_box_refine, self.config.d_model
+        count = self._num_heads if refines or not self.config.tie_word_embeddings else 1
+        sizes = [0 if refines and (i or self.config.two_stage) else -2 for i in range(count)]
+        self.class_embed = nnx.List(
+            [_blocks.class_head(features, len(self.id2label), rngs) for _ in range(count)]
+        )
+        self.bbox_embed = nnx.List([_blocks.box_head(features, rngs, size) for size in sizes])
+
+    @property
+    def _num_heads(self) -> int:
+        return self.config.decoder_layers + self.config.two_stage
+
+    @property
+    def _max_detections(self) -> int:
+        return 100
+
+    def _forward(self, images: jax.Array, mask: jax.Array, key: Key, evaluate: bool) -> Outputs:
+        layers = self.model.decoder["layers"]
+        keys = split_key(key, len(layers) + 1)
+        memory = self.model.encode(images, mask, keys[-1])
+        if self.config.two_stage:
+            proposals = self._propose(memory)
+            (references,) = self._best_proposals(*proposals)
+            embedded = waves(references, self.config.d_model // 2)
+            queries = self.model.pos_trans_norm(self.model.pos_trans(embedded))
+            positions, x = jnp.split(queries, 2, -1)
+        else:
+            table = self.model.query_position_embeddings.embedding[...]
+            positions, x = jnp.split(_blocks.for_each_image(table, memory.features), 2, -1)
+            references = jax.nn.sigmoid(self.model.reference_points(positions))
+
+        outputs = []
+        for i, layer in enumerate(layers):
+            x, sampling = run(layer, x, positions, references, memory, keys[i], remat=self.remat)
+            boxes = _refine(references, self.bbox_embed[i % len(self.bbox_embed)](x))
+            outputs.append((self.class_embed[i % len(self.class_embed)](x), boxes, *sampling))
+            if self.config.with_box_refine:
+                references = jax.lax.stop_gradient(boxes)
+        return Outputs.stack(outputs, proposals if self.config.two_stage else (None, None))
+
+    def _propose(self, memory: Memory) -> tuple[jax.Array, jax.Array]:
+        """The first stage: logits and a box for each key. The first class means "an object"."""
+        anchors, is_valid = _blocks.anchors(memory.shapes, memory.ratios, memory.mask)
+        x = self.model.enc_output(jnp.where(is_valid, memory.features, 0.0))
+        x = self.model.enc_output_norm(x)
+        boxes = jnp.where(is_valid, _refine(anchors, self.bbox_embed[-1](x)), 1.0)
+        return self.class_embed[-1](x), boxes
+
+    def _best_proposals(self, logits: jax.Array, boxes: jax.Array) -> list[jax.Array]:
+        count, keys = self.config.two_stage_num_proposals, boxes.shape[1]
+        if count > keys:
+            expected = f"be large enough for two_stage_num_proposals={count} keys"
+            self._check.fail("images", expected, f"{keys} keys")
+        return _blocks.take_best(logits[..., 0], count, jax.lax.stop_gradient(boxes))
+
+    def loss(
+        self, outputs: Outputs, labels: ArrayLike, boxes: ArrayLike, *, proposals: bool = True
+    ) -> jax.Array:
+        """The training loss, with the weights and the `auxiliary_loss` of the configuration.
+
+        Args:
+          outputs: of a call of this model.
+          labels: `[B, T]`, each object's class, and -1 for padding.
+          boxes: `[B, T, 4]`, in the form of `outputs.boxes`.
+          proposals: whether a two-stage model also trains its first stage, as its authors do.
+            transformers does not, so `False` gives its value.
+        """
+        config = self.config
+        options: dict[str, Any] = {
+            "l1_weight": config.bbox_loss_coefficient,
+            "giou_weight": config.giou_loss_coefficient,
+            "alpha": config.focal_alpha,
+            "class_cost": config.class_cost,
+            "l1_cost": config.bbox_cost,
+            "giou_cost": config.giou_cost,
+        }
+        first = 0 if config.auxiliary_loss else -1
+        predictions = outputs.layer_logits[first:], outputs.layer_boxes[first:]
+        total = detection_loss(*predictions, labels, boxes, **options)
+        if proposals and outputs.proposal_logits is not None and outputs.proposal_boxes is not None:
+            predictions = outputs.proposal_logits, outputs.proposal_boxes
+            total += detection_loss(*predictions, jnp.minimum(labels, 0), boxes, **options)
+        return total
+
+    @property
+    def _file_names(self) -> _files.Names:
+        renames_resnet = _resnet.has_transformers_names(json.loads(self._settings))
+        return _FILE_NAMES + (_resnet.TRANSFORMERS_NAMES if renames_resnet else [])
+
+    def _from_file(self, arrays: _files.Arrays) -> _files.Arrays:
+        """Also makes the layers share a kind of head if the checkpoint's do, and only then."""
+        arrays = _files.from_file(arrays, self._file_names)
+        for kind in _HEADS:
+            # transformers keeps the refining heads in the decoder too, and saves either name.
+            for alias in [name for name in arrays if name.startswith(f"model.decoder.{kind}.")]:
+                name, x = alias.removeprefix("model.decoder."), arrays.pop(alias)
+                if not np.array_equal(arrays.setdefault(name, x), x, equal_nan=True):
+                    self._check.fail(f"the checkpoint's {alias}", f"equal {name}", "other values")
+            later = _later_heads(arrays, kind)
+            is_shared = self.config.tie_word_embeddings and all(
+                np.array_equal(arrays[name], arrays.get(first)) for name, first in later.items()
+            )
+            if self.config.two_stage if kind == "class_embed" else self.config.with_box_refine:
+                is_shared = False
+            if is_shared:
+                arrays = {name: x for name, x in arrays.items() if name not in later}
+            head, count = getattr(self, kind)[0], 1 if is_shared else self._num_heads
+            setattr(self, kind, nnx.List([nnx.clone(head) for _ in range(count)]))
+        return arrays
+
+    def _to_file(self, arrays: _files.Arrays) -> _files.Arrays:
+        if self._has_custom_backbone:
+            self._check.fail("backbone", "be the configuration's ResNet to be saved", "another")
+        if not self.config.tie_word_embeddings:  # transformers then wants the decoder's copies too.
+            copied = _HEADS[not self.config.two_stage :] if self.config.with_box_refine else ()
+            arrays |= {f"model.decoder.{k}": x for k, x in arrays.items() if k.startswith(copied)}
+        return _files.to_file(arrays, self._file_names)
+
+
+def _later_heads(arrays: _files.Arrays, kind: str) -> dict[str, str]:
+    """Maps the name of each array of the heads after the first to that of the first head's."""
+    parts = {name: name.split(".", 2) for name in arrays if name.startswith(f"{kind}.")}
+    return {name: f"{kind}.0.{rest}" for name, (_, i, rest) in parts.items() if i != "0"}

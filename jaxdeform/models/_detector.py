@@ -1,0 +1,195 @@
+"""What the detectors share: their arguments, the way from a picture to boxes, and saving."""
+
+import json
+import os
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxdeform import layers
+from jaxdeform._core.checks import Checks, Sizes
+from jaxdeform._core.extras import needing
+from jaxdeform.models import _config, _files
+from jaxdeform.models._blocks import Key
+from jaxdeform.models._images import Preprocessor
+
+
+class Outputs(NamedTuple):
+    """Boxes are (x, y, width, height) about their centres, as fractions of the unpadded image."""
+
+    logits: jax.Array  # [B, Q, classes], each for a sigmoid.
+    boxes: jax.Array  # [B, Q, 4]
+    layer_logits: jax.Array  # [layers, B, Q, classes], of which `logits` are the last.
+    layer_boxes: jax.Array  # [layers, B, Q, 4]
+    locations: jax.Array  # [layers, B, Q, H, L, P, 2]: each sample's (x, y) on the padded image.
+    weights: jax.Array  # [layers, B, Q, H, L, P]
+    proposal_logits: jax.Array | None  # The first stage's, if there is one.
+    proposal_boxes: jax.Array | None
+
+    @classmethod
+    def stack(cls, by_layer: Sequence[Sequence[jax.Array]], proposals: Sequence[Any]) -> Self:
+        """From each decoder layer's logits, boxes, locations and weights."""
+        stacked = [jnp.stack(arrays) for arrays in zip(*by_layer, strict=True)]
+        return cls._make([*by_layer[-1][:2], *stacked, *proposals])
+
+
+class Detections(NamedTuple):
+    """NumPy arrays, from the highest score to the lowest."""
+
+    boxes: np.ndarray  # [N, 4] as (x1, y1, x2, y2), in the image's pixels.
+    scores: np.ndarray  # [N]
+    labels: np.ndarray  # [N]
+
+
+class Detector(nnx.Module):
+    """A model starts out in evaluation mode. `train()` and `eval()` switch it."""
+
+    _MODEL_TYPE: ClassVar[str]
+    _ARCHITECTURE: ClassVar[str]
+
+    def __init__(
+        self, settings: _config.Settings, preprocessor: _config.Settings, rngs: nnx.Rngs | None
+    ) -> None:
+        """`rngs` is given only if the model has dropout."""
+        _config.require(settings, model_type=self._MODEL_TYPE)
+        # Attributes that are not arrays must be hashable, so keep the files' contents as text.
+        self._settings, self._preprocessor_settings = map(json.dumps, (settings, preprocessor))
+        self._preprocessor = Preprocessor.read(preprocessor)
+        count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
+        self._labels = tuple(f"LABEL_{i}" for i in range(_config.CHECK.count("num_labels", count)))
+        if settings.get("id2label"):
+            self.id2label = settings["id2label"]
+        self.deterministic = True
+        self.rngs = nnx.data(rngs and rngs.dropout.fork())
+
+    @property
+    def id2label(self) -> Mapping[int, str]:
+        """The name of each class. To change the names, assign a whole new mapping."""
+        return types.MappingProxyType(dict(enumerate(self._labels)))
+
+    @id2label.setter
+    def id2label(self, names: Mapping[Any, str]) -> None:
+        keys = [str(i) for i in range(len(self._labels))]
+        # JSON's keys are strings.
+        given = {str(key): names[key] for key in names} if isinstance(names, Mapping) else {}
+        if given.keys() != set(keys):
+            self._check.fail("id2label", f"map each of 0 to {keys[-1]} to a name", names)
+        self._labels = tuple(str(given[key]) for key in keys)
+
+    @property
+    def _check(self) -> Checks:
+        return Checks(type(self).__name__)
+
+    def __call__(self, images: ArrayLike, mask: ArrayLike | None = None) -> Outputs:
+        """Predicts a box, and a logit for each class, for each of `Q` queries.
+
+        Args:
+          images: `[B, Y, X, 3]`, normalised as `preprocess` does it.
+          mask: `[B, Y, X]`, `False` or 0 on the padding, which lies to the right and below.
+
+        Returns:
+          A named tuple. `logits [B, Q, classes]` are each for a sigmoid. `boxes [B, Q, 4]` are
+          (x, y, width, height) about their centres, as fractions of the unpadded image. The other
+          fields are for `loss` and for plots.
+        """
+        check, sizes = self._check, Sizes()
+        check.shape("images", check.floats("images", images), "B Y X 3", sizes)
+        if mask is None:  # The barrier keeps XLA from slowly folding the positions into constants.
+            mask = jax.lax.optimization_barrier(jnp.ones_like(jnp.asarray(images)[..., 0], bool))
+        check.array("mask", mask, [jnp.bool_, jnp.number], "a boolean or numeric dtype")
+        check.shape("mask", mask, "B Y X", sizes)
+        key = None if self.deterministic or self.rngs is None else self.rngs()
+        return self._forward(jnp.asarray(images), jnp.asarray(mask, bool), key, self.deterministic)
+
+    def preprocess(self, images: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Resizes, normalises and pads pictures, as the checkpoint's image processor does.
+
+        Args:
+          images: RGB pictures of any sizes, each a uint8 array `[Y, X, 3]` or a PIL image.
+
+        Returns:
+          The `images` and the `mask` for a call of the model, as NumPy arrays.
+        """
+        if not len(images):
+            self._check.fail("images", "hold at least one picture", "none")
+        return self._preprocessor([self._picture(f"images[{i}]", x) for i, x in enumerate(images)])
+
+    def detect(self, image: Any, *, threshold: float = 0.5) -> Detections:
+        """Finds the objects in one picture. It compiles once for each size after `preprocess`.
+
+        Args:
+          image: an RGB picture, as a uint8 array `[Y, X, 3]` or a PIL image.
+          threshold: the score that a detection must exceed. Dropout is off in either mode.
+
+        Returns:
+          The named tuple `(boxes, scores, labels)` of NumPy arrays, from the highest score down.
+          `boxes [N, 4]` are (x1, y1, x2, y2) in the picture's pixels, and may reach outside it.
+        """
+        image, threshold = self._picture("image", image), self._check.finite("threshold", threshold)
+        scores, boxes = jax.device_get(_predict(self, *self._preprocessor([image])))
+        if np.isnan(scores).any():
+            raise FloatingPointError(f"{type(self).__name__}: the model's scores are NaN")
+        # One query may be detected as several classes.
+        best = np.argsort(-scores, axis=None, kind="stable")[: self._max_detections]
+        queries, labels = np.divmod(best[scores.flat[best] > threshold], scores.shape[1])
+        centers, sizes = np.split(boxes[queries] * np.float32(image.shape[1::-1] * 2), 2, -1)
+        corners = np.concatenate([centers - sizes / 2, centers + sizes / 2], -1)
+        return Detections(corners, scores[queries, labels], labels)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a folder that `from_pretrained` reads, here and in transformers."""
+        with needing("models", "Saving a model"):
+            import safetensors.numpy
+
+        arrays = self._to_file(layers.state_dict(self))
+        settings = json.loads(self._settings) | {
+            "model_type": self._MODEL_TYPE,
+            "architectures": [self._ARCHITECTURE],
+            "id2label": dict(self.id2label),
+            "label2id": {name: i for i, name in self.id2label.items()},
+            "dtype": next(iter(arrays.values())).dtype.name,
+        }
+        for stale in "num_labels", "torch_dtype":
+            settings.pop(stale, None)
+        folder = Path(folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)  # It lists older shards.
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (folder / "preprocessor_config.json").write_text(self._preprocessor_settings + "\n")
+
+    def _picture(self, name: str, image: Any) -> np.ndarray:
+        image = np.asarray(image) if hasattr(image, "__array_interface__") else image
+        self._check.shape(
+            name, self._check.array(name, image, [np.uint8], "dtype uint8"), "Y X 3", {}
+        )
+        if not image.size:
+            self._check.fail(name, "have at least one pixel", image.shape)
+        return np.asarray(image)
+
+    @property
+    def _max_detections(self) -> int:
+        raise NotImplementedError
+
+    def _forward(self, images: jax.Array, mask: jax.Array, key: Key, evaluate: bool) -> Outputs:
+        raise NotImplementedError
+
+    def _from_file(self, arrays: _files.Arrays) -> _files.Arrays:
+        """A checkpoint's arrays, under the names of this model's attributes."""
+        raise NotImplementedError
+
+    def _to_file(self, arrays: _files.Arrays) -> _files.Arrays:
+        raise NotImplementedError
+
+
+@jax.jit
+def _predict(model: Detector, images: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    outputs = model._forward(images, mask, None, True)
+    return jax.nn.sigmoid(outputs.logits[0]), outputs.boxes[0]

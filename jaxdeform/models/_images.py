@@ -1,0 +1,124 @@
+"""Resizes, normalises and pads images in NumPy, as a preprocessor_config.json describes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from jaxdeform._core.checks import Checks
+from jaxdeform.models import _config
+
+Size = tuple[int, int]
+
+_CHECK = Checks("preprocessor_config.json")
+_SIZE_KEYS = ("height", "width"), ("shortest_edge", "longest_edge"), ("max_height", "max_width")
+
+
+def resize_taps(
+    old: int, new: int, *, cubic: bool = False, antialias: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices and weights `[new, taps]` of PyTorch's `interpolate` along one axis.
+
+    Antialiasing widens the filter by the factor that the axis shrinks by. The cubic filter is that
+    of the antialiased mode, Keys' with A = -0.5.
+    """
+    width = max(old / new, 1) if antialias else 1
+    radius = width * (2 if cubic else 1)
+    centers = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    indices = np.floor(centers - radius).astype(int) + 1 + np.arange(math.ceil(2 * radius))
+    t = np.abs(indices - centers) / width
+    if cubic:
+        weights = np.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2) * (
+            t < 2
+        )
+    else:
+        weights = np.maximum(1 - t, 0)
+    weights *= (indices >= 0) & (indices < old)
+    return indices.clip(0, old - 1), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    size_keys: tuple[str, str] | None  # One of _SIZE_KEYS, or None to keep each image's size.
+    size: Size
+    # RF-DETR's processor resizes floats with no antialiasing. The others resize bytes with it.
+    resizes_bytes: bool
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    pad_size: Size | None
+
+    @classmethod
+    def read(cls, settings: _config.Settings) -> Self:
+        """Settings that are left out have the defaults of transformers' DETR processors."""
+        _config.require(settings, _CHECK, resample=2, do_center_crop=False)
+        kind = settings.get("image_processor_type") or settings.get("feature_extractor_type") or ""
+        if kind and "Detr" not in kind:
+            _CHECK.fail("image_processor_type", "be that of a DETR", repr(kind))
+        size = settings.get("size") or 800
+        if isinstance(size, int):  # The form that older files have.
+            size = {"shortest_edge": size, "longest_edge": settings.get("max_size") or 1333}
+        present = {key for key in size if isinstance(size, dict) and size[key]}
+        keys = next((keys for keys in _SIZE_KEYS if present == set(keys)), None)
+        if keys is None:
+            _CHECK.fail("size", f"have the keys {' or '.join(map(str, _SIZE_KEYS))}", size)
+        mean = settings.get("image_mean", (0.485, 0.456, 0.406))
+        std = settings.get("image_std", (0.229, 0.224, 0.225))
+        if not settings.get("do_normalize", True):
+            mean, std = 0, 1
+        pad_size = settings.get("pad_size") if settings.get("do_pad", True) else None
+        return cls(
+            keys if settings.get("do_resize", True) else None,
+            _CHECK.pair("size", [size[key] for key in keys]),
+            not kind.startswith("RfDetr"),
+            settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1,
+            tuple(np.broadcast_to(mean, 3).tolist()),
+            tuple(np.broadcast_to(std, 3).tolist()),
+            (pad_size["height"], pad_size["width"]) if pad_size else None,
+        )
+
+    def resized_size(self, height: int, width: int) -> Size:
+        """It rounds as transformers does."""
+        if self.size_keys is None:
+            return height, width
+        if self.size_keys[0] == "height":
+            return self.size
+        if self.size_keys[0] == "max_height":
+            scale = min(self.size[0] / height, self.size[1] / width)
+            return int(height * scale), int(width * scale)
+        short, long = sorted((height, width))
+        new_short: float = self.size[0]
+        if long / short * new_short > self.size[1]:
+            new_short = self.size[1] * short / long
+        if round(new_short) == short:
+            return height, width
+        sides = round(new_short), int(new_short * long / short)
+        return sides[::-1] if width < height else sides
+
+    def _normalised(self, image: np.ndarray) -> np.ndarray:
+        size = self.resized_size(*image.shape[:2])
+        x: Any = image
+        for axis in 1, 0:
+            taps = resize_taps(x.shape[axis], max(size[axis], 1), antialias=self.resizes_bytes)
+            x = sum(
+                x.take(indices, axis) * weights.reshape(-1, *[1] * (2 - axis))
+                for indices, weights in zip(taps[0].T, taps[1].T, strict=True)
+            )
+            if self.resizes_bytes:
+                x = np.floor(x + 0.5)
+        return (x * self.scale - np.float32(self.mean)) / np.float32(self.std)
+
+    def __call__(self, images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        resized = [self._normalised(image) for image in images]
+        largest = np.max([x.shape[:2] for x in resized], 0).tolist()
+        height, width = self.pad_size or largest
+        if height < largest[0] or width < largest[1]:
+            _CHECK.fail("pad_size", f"hold the resized images, {largest}", self.pad_size)
+        batch = np.zeros((len(resized), height, width, 3), np.float32)
+        mask = np.zeros(batch.shape[:3], bool)
+        for i, x in enumerate(resized):
+            batch[i, : x.shape[0], : x.shape[1]] = x
+            mask[i, : x.shape[0], : x.shape[1]] = True
+        return batch, mask

@@ -1,0 +1,151 @@
+"""Deformable DETR's backbone: ResNet, under torchvision's and timm's names."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdeform.models import _config
+from jaxdeform.models._blocks import Dtype, conv, run
+
+# Each one's depths, widths, and whether its blocks are bottlenecks.
+SIZES: dict[str, tuple[Sequence[int], Sequence[int], bool]] = {
+    "resnet18": ((2, 2, 2, 2), (64, 128, 256, 512), False),
+    "resnet34": ((3, 4, 6, 3), (64, 128, 256, 512), False),
+    "resnet50": ((3, 4, 6, 3), (256, 512, 1024, 2048), True),
+    "resnet101": ((3, 4, 23, 3), (256, 512, 1024, 2048), True),
+}
+
+# The names in transformers' ResNet, and here.
+TRANSFORMERS_NAMES = [
+    ("embedder.embedder.convolution", "conv1"),
+    ("embedder.embedder.normalization", "bn1"),
+    ("shortcut.convolution", "downsample.0"),
+    ("shortcut.normalization", "downsample.1"),
+    *((f"layers.#.layer.{i}.convolution", f"layers.#.conv{i + 1}") for i in range(3)),
+    *((f"layers.#.layer.{i}.normalization", f"layers.#.bn{i + 1}") for i in range(3)),
+    *((f"encoder.stages.{i}.layers", f"layer{i + 1}") for i in range(4)),
+]
+
+Norm = Callable[[int], Any]
+
+
+class FrozenBatchNorm(nnx.Module):
+    """A batch norm that training leaves alone. It has no `nnx.Param`, so no weight decay either."""
+
+    def __init__(self, features: int) -> None:
+        self.weight, self.running_var = (nnx.BatchStat(jnp.ones(features)) for _ in range(2))
+        self.bias, self.running_mean = (nnx.BatchStat(jnp.zeros(features)) for _ in range(2))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.weight[...] * jax.lax.rsqrt(self.running_var[...] + 1e-5)
+        return (x * scale + (self.bias[...] - self.running_mean[...] * scale)).astype(x.dtype)
+
+
+class Block(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        bottleneck: bool,
+        norm: Norm,
+        dtype: Dtype,
+        rngs: nnx.Rngs,
+    ) -> None:
+        linear = functools.partial(conv, rngs=rngs, use_bias=False, dtype=dtype)
+        inner = outputs // 4 if bottleneck else outputs
+        self.conv1 = linear(inputs, inner, 1, 1) if bottleneck else linear(inputs, inner, 3, stride)
+        self.conv2 = linear(inner, inner, 3, stride if bottleneck else 1)
+        self.bn1, self.bn2 = norm(inner), norm(inner)
+        self.conv3 = linear(inner, outputs, 1, 1) if bottleneck else None
+        self.bn3 = norm(outputs) if bottleneck else None
+        self.downsample = (
+            nnx.Sequential(linear(inputs, outputs, 1, stride), norm(outputs))
+            if stride != 1 or inputs != outputs
+            else None
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.bn2(self.conv2(jax.nn.relu(self.bn1(self.conv1(x)))))
+        if self.conv3 is not None and self.bn3 is not None:
+            y = self.bn3(self.conv3(jax.nn.relu(y)))
+        return jax.nn.relu(y + (x if self.downsample is None else self.downsample(x)))
+
+
+class ResNet(nnx.Module):
+    """Calling it gives the outputs of `out_stages`, which count from 1."""
+
+    def __init__(
+        self,
+        depths: Sequence[int],
+        widths: Sequence[int],
+        bottleneck: bool,
+        *,
+        stem_width: int = 64,
+        out_stages: Sequence[int] = (4,),
+        norm: Norm = FrozenBatchNorm,
+        dtype: Dtype = None,
+        remat: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.out_stages, self.remat = tuple(out_stages), remat
+        self.out_widths = tuple(widths[stage - 1] for stage in out_stages)
+        self.conv1 = conv(3, stem_width, 7, 2, rngs, use_bias=False, dtype=dtype)
+        self.bn1 = norm(stem_width)
+        stages, options = [], (bottleneck, norm, dtype, rngs)
+        for i, (depth, width) in enumerate(zip(depths, widths, strict=True)):
+            first = Block(widths[i - 1] if i else stem_width, width, 2 if i else 1, *options)
+            rest = [Block(width, width, 1, *options) for _ in range(depth - 1)]
+            stages.append(nnx.Sequential(first, *rest))
+        self.layer1, self.layer2, self.layer3, self.layer4 = stages
+
+    def stem(self, images: jax.Array) -> jax.Array:
+        x = jax.nn.relu(self.bn1(self.conv1(images)))
+        # jax2onnx converts only an unpadded pool, given by keywords. Zeros lose to any ReLU output.
+        x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        return nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2))
+
+    def stages(self, images: jax.Array) -> list[jax.Array]:
+        """From `[B, Y, X, 3]`, the stem's output and then each stage's."""
+        x = run(self.stem, images, remat=self.remat)
+        maps = [x]
+        for stage in self.layer1, self.layer2, self.layer3, self.layer4:
+            for block in stage.layers:
+                x = run(block, x, remat=self.remat)
+            maps.append(x)
+        return maps
+
+    def __call__(self, images: jax.Array) -> list[jax.Array]:
+        maps = self.stages(images)
+        return [maps[stage] for stage in self.out_stages]
+
+
+def has_transformers_names(settings: _config.Settings) -> bool:
+    return (settings.get("backbone_config") or {}).get("model_type") == "resnet"
+
+
+def from_settings(settings: _config.Settings, num_levels: int, **options: Any) -> ResNet:
+    """The backbone that a detector's config.json describes: transformers' ResNet, or timm's."""
+    given = settings.get("backbone_config") or {
+        "backbone": settings.get("backbone") or "resnet50",
+        "out_indices": (2, 3, 4) if num_levels > 1 else (4,),
+        **(settings.get("backbone_kwargs") or {}),
+    }
+    _config.require(given, output_stride=32, hidden_act="relu", num_channels=3, in_chans=3)
+    _config.require(given, downsample_in_bottleneck=False, downsample_in_first_stage=False)
+    options["out_stages"] = _config.out_stages(given, 4)
+    if has_transformers_names(settings):
+        depths, widths, _ = SIZES["resnet50"]
+        depths, widths = given.get("depths", depths), given.get("hidden_sizes", widths)
+        if len(depths) != 4 or len(widths) != 4:
+            _config.CHECK.fail("depths and hidden_sizes", "list four stages", (depths, widths))
+        bottleneck = given.get("layer_type", "bottleneck") == "bottleneck"
+        options["stem_width"] = given.get("embedding_size", 64)
+        return ResNet(depths, widths, bottleneck, **options)
+    name = given.get("backbone") or given.get("model_type")
+    _config.CHECK.choice("backbone", name, [*SIZES])
+    return ResNet(*SIZES[name], **options)

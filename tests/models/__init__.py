@@ -1,0 +1,1 @@
+"""The whole detectors, without the peers."""

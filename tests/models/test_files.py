@@ -1,0 +1,122 @@
+"""Loading, saving, and what the detectors refuse."""
+
+import json
+import sys
+import types
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdeform import layers, models
+from tests.models import tiny
+
+KINDS = {"plain": tiny.DEFORMABLE_DETR, "two-stage": tiny.TWO_STAGE, "rf-detr": tiny.RF_DETR}
+NAMES = {0: "cat", 1: "dog", 2: "eel"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.build(tiny.RF_DETR)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_classes_start_the_class_heads_afresh_and_keep_the_rest(kind, tmp_path):
+    saved = tiny.build(KINDS[kind])
+    saved.id2label = NAMES
+    saved.save_pretrained(tmp_path)
+    same, other = (models.from_pretrained(tmp_path, num_labels=count) for count in (3, 5))
+    assert same.id2label == NAMES and list(other.id2label) == list(range(5))
+    before, after = layers.state_dict(saved), layers.state_dict(other)
+    np.testing.assert_equal(layers.state_dict(same), before)
+    assert after.keys() == before.keys()
+    for name, x in after.items():
+        if "class_embed" not in name:
+            np.testing.assert_array_equal(x, before[name])
+        else:
+            assert len(x) == 5 and (x.std() > 0.01 if x.ndim == 2 else np.allclose(x, -np.log(99)))
+    other.save_pretrained(tmp_path)
+    assert len(models.from_pretrained(tmp_path).id2label) == 5
+
+
+def test_an_id_is_downloaded_by_one_call_and_a_path_by_none(model, tmp_path, monkeypatch):
+    model.save_pretrained(tmp_path)
+    calls = []
+    hub = types.SimpleNamespace(snapshot_download=lambda name, **_: calls.append(name) or tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert isinstance(models.from_pretrained("owner/name"), models.RFDetr)
+    for path in "./owner/name", tmp_path / "absent", "checkpoint":
+        with pytest.raises(FileNotFoundError, match="from_pretrained: source must be a folder"):
+            models.from_pretrained(path)
+    assert calls == ["owner/name"]
+
+
+def backbone(settings, **changes):
+    return settings | {"backbone_config": settings["backbone_config"] | changes}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("model_type", {"model_type": "detr"}),
+        ("architectures", tiny.RF_DETR | {"architectures": ["RfDetrForInstanceSegmentation"]}),
+        ("num_feature_levels", tiny.RF_DETR | {"num_feature_levels": 2}),
+        ("activation_function", tiny.RF_DETR | {"activation_function": "relu"}),
+        ("use_swiglu_ffn", backbone(tiny.RF_DETR, use_swiglu_ffn=True)),
+        ("patch_size", backbone(tiny.RF_DETR, patch_size=[10, 12])),
+        ("out_indices", backbone(tiny.RF_DETR, out_indices=[1, 5])),
+        ("dilation", tiny.DEFORMABLE_DETR | {"dilation": True}),
+        ("dropout", tiny.DEFORMABLE_DETR | {"dropout": 1}),
+        ("two_stage", tiny.DEFORMABLE_DETR | {"two_stage": True}),
+        ("num_feature_levels", tiny.DEFORMABLE_DETR | {"num_feature_levels": 1}),
+        ("decoder_attention_heads", tiny.DEFORMABLE_DETR | {"decoder_attention_heads": 5}),
+        ("backbone", {"model_type": "deformable_detr", "backbone": "resnet50d"}),
+        ("backbone", backbone(tiny.DEFORMABLE_DETR, model_type="swin")),
+    ],
+)
+def test_an_unsupported_setting_is_named(name, settings, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=f"config.json: {name} must"):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change", [{"resample": 3}, {"size": {"longest_edge": 9}}, {"image_processor_type": "Bit"}]
+)
+def test_unsupported_preprocessing_is_named(change):
+    with pytest.raises(ValueError, match=f"preprocessor_config.json: {next(iter(change))} must"):
+        tiny.build(tiny.DEFORMABLE_DETR, preprocessor=change)
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: model(zeros(1, 3, 80, 80)), r"images must have shape \[B, Y, X, 3\]"),
+        (lambda model: model(zeros(1, 80, 80, 3, dtype=np.uint8)), "images must have a float"),
+        (lambda model: model(zeros(1, 80, 80, 3), zeros(1, 80, 60)), "mask must have shape"),
+        (lambda model: model(zeros(1, 90, 90, 3)), "images must have sides that are multiples"),
+        (lambda model: model(zeros(1, 20, 20, 3)), "images must be large enough for num_queries"),
+        (lambda model: model.detect(zeros(80, 80, 3)), "image must have dtype uint8"),
+        (lambda model: model.detect(zeros(9, 9, 4, dtype=np.uint8)), "image must have shape"),
+        (lambda model: model.preprocess([]), "images must hold at least one"),
+    ],
+)
+def test_bad_arguments_are_named(model, call, message):
+    with pytest.raises((TypeError, ValueError), match=f"RFDetr: {message}"):
+        jax.eval_shape(lambda: call(model))
+
+
+def test_the_classes_can_only_be_renamed_all_at_once(model):
+    with pytest.raises(ValueError, match="RFDetr: id2label must map each of 0 to 2"):
+        model.id2label = {1: "a", 2: "b", 3: "c"}
+    with pytest.raises(TypeError):
+        model.id2label[0] = "a"
+
+
+def test_oblong_images_warn_that_the_windows_are_scrambled(model):
+    with pytest.warns(UserWarning, match="not square"):
+        jax.eval_shape(model, zeros(1, 60, 80, 3))

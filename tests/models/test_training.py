@@ -1,0 +1,99 @@
+"""The detectors under dropout, remat, bfloat16 and a sharded batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from tests.models import tiny
+from tests.models.tiny import LABELS, TARGETS
+from tests.support.harness import assert_close, collectives, native_calls
+
+SHALLOW = {"decoder_layers": 1}
+KINDS = {
+    "plain": tiny.DEFORMABLE_DETR | SHALLOW,
+    "two-stage": tiny.TWO_STAGE | SHALLOW,
+    "rf-detr": tiny.RF_DETR | SHALLOW,
+}
+BATCH = *tiny.padded_batch((100, 100)), LABELS, TARGETS
+
+
+def loss_and_gradients(model):
+    """A function of the parameters and a batch, and the parameters."""
+    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(parameters, images, mask, labels, boxes):
+        model = nnx.merge(graph, parameters, rest, copy=True)
+        return model.loss(model(images, mask), labels, boxes)
+
+    return jax.jit(jax.value_and_grad(loss)), parameters
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(jax.device_get(tree))])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda x: x.name)
+@pytest.mark.parametrize("kind", KINDS)
+def test_remat_and_a_sharded_batch_change_no_gradient_under_dropout(kind, axis_type):
+    plain, rematerialised = (tiny.build(KINDS[kind], remat=remat) for remat in (False, True))
+    plain.train(), rematerialised.train()
+    step, parameters = loss_and_gradients(plain)
+    expected = step(parameters, *BATCH)
+
+    step, _ = loss_and_gradients(rematerialised)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (axis_type,))):
+        batch = jax.device_put(BATCH, jax.P("x"))
+        compiled = step.lower(parameters, *batch).compile()
+        actual = compiled(parameters, *batch)
+    assert collectives(compiled.as_text()) == {"all-reduce"}
+    assert_close(flat(actual[0]), flat(expected[0]), 1e-5)
+    assert_close(flat(actual[1]), flat(expected[1]), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["two-stage", "rf-detr"])
+def test_bfloat16_with_remat_traces_on_an_explicit_mesh(kind):
+    model = tiny.build(KINDS[kind], remat=True, dtype=jnp.bfloat16)
+    model.train()
+    step, parameters = loss_and_gradients(model)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        lowered = step.lower(parameters, *jax.device_put(BATCH, jax.P("x")))
+    assert {x.dtype.name for x in jax.tree.leaves(lowered.out_info)} == {"float32"}
+    text = lowered.as_text()
+    assert all("bf16" in line for line in text.splitlines() if "stablehlo.convolution" in line)
+    calls = [name.rpartition("_")[2] for name in native_calls(text)]
+    assert calls.count("forward") > calls.count("backward") > 0  # Each is recomputed.
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("kind", KINDS)
+def test_bfloat16_and_xla_give_nearly_the_same_outputs(kind):
+    call = jax.jit(lambda model: model(*BATCH[:2]))
+    expected, model = call(tiny.build(KINDS[kind])), tiny.build(KINDS[kind], dtype=jnp.bfloat16)
+    actual = call(model)
+    assert actual.logits.dtype == actual.boxes.dtype == np.float32
+    # Rounding may change which proposals are chosen, so compare most of the logits, not all.
+    errors = np.abs(np.sort(actual.logits, 1) - np.sort(expected.logits, 1))
+    assert 0 < np.median(errors) < 0.03 * np.abs(expected.logits).max()
+    assert not native_calls(call.lower(tiny.build(KINDS[kind], implementation="xla")).as_text())
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("plain", name) for name in ("dropout", "activation_dropout", "attention_dropout")),
+        *(("rf-detr", name) for name in ("dropout", "attention_dropout", "drop_path_rate")),
+        *(("rf-detr", name) for name in ("hidden_dropout_prob", "attention_probs_dropout_prob")),
+    ],
+)
+def test_each_dropout_draws_anew_in_training_and_is_off_otherwise(kind, name):
+    settings = KINDS[kind] | {"dropout": 0.0, name: 0.3}
+    model = tiny.build(settings | {"backbone_config": settings["backbone_config"] | {name: 0.3}})
+    call = nnx.jit(lambda model: model(*BATCH[:2]).logits)
+    np.testing.assert_array_equal(call(model), call(model))
+    model.train()
+    assert np.abs(call(model) - call(model)).max() > 1e-3
