@@ -1,27 +1,45 @@
-"""A whole training step of Deformable DETR: ResNet-50, transformer, matching, loss and update.
+"""Inference and a whole training step of each detector: backbone, matching, loss and update.
 
-Each contender runs in a separate process, so that it cannot reuse another's memory.
+The models have the published sizes and random weights, and no dropout, so that the contenders'
+results can be compared. Each contender lives in a separate process, so that it cannot reuse
+another's memory, and they take turns.
 """
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-import jaxdeform as jd
-from benchmarks import measure
+from benchmarks import device_time, measure
 from benchmarks.workload import installed, normal
 
-IMAGE, LABELS, OBJECTS, RATE, REPEATS = (512, 672), 91, 8, 1e-6, 3
+LABELS, OBJECTS, RATE, TURNS = 91, 8, 1e-6, 3
+CONTENDERS = "native", "xla", "transformers"
+# Each model's settings, beside transformers' defaults, and the size of its image.
+MODELS: dict[str, tuple[dict[str, Any], tuple[int, int]]] = {
+    "Deformable DETR": (
+        {
+            "model_type": "deformable_detr",
+            "backbone_config": {"model_type": "resnet", "out_indices": [2, 3, 4]},
+        },
+        (512, 672),
+    ),
+    "RF-DETR": ({"model_type": "rf_detr"}, (560, 560)),
+}
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-Step = Callable[[], float]  # Runs one step, and returns the loss before the update.
+Step = Callable[[], float]  # Returns the loss before the update, or in inference the mean box.
+
+_step: Step  # In a contender's process.
+_planned_bytes: int | None
 
 
 def _batch(image: tuple[int, int]) -> Batch:
@@ -30,109 +48,143 @@ def _batch(image: tuple[int, int]) -> Batch:
     return normal(1, *image, 3), rng.integers(0, LABELS, (1, OBJECTS)), boxes
 
 
-def _save(folder: str) -> None:
+def _save(folder: str, settings: dict[str, Any]) -> None:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    backbone = {"model_type": "resnet", "out_indices": [2, 3, 4]}
-    config = transformers.DeformableDetrConfig.from_dict(
-        {"backbone_config": backbone, "num_labels": LABELS, "auxiliary_loss": True, "dropout": 0.0}
+    config = transformers.AutoConfig.for_model(
+        **settings, num_labels=LABELS, auxiliary_loss=True, dropout=0.0
     )
-    transformers.DeformableDetrForObjectDetection(config).save_pretrained(folder)
+    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(folder)
 
 
-def _transformers_step(folder: str, batch: Batch) -> Step:
+def _transformers_step(folder: str, batch: Batch, trains: bool) -> Step:
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     device = "cuda" if measure.on_gpu() else "cpu"
     model = transformers.AutoModelForObjectDetection.from_pretrained(folder)
-    model.to(device).requires_grad_()
+    model.to(device).requires_grad_().train(trains)
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     images, labels, boxes = (torch.tensor(x, device=device) for x in batch)
     images = images.permute(0, 3, 1, 2).contiguous()
 
-    def step() -> float:
+    def infer() -> float:
+        with torch.inference_mode():
+            return model(images).pred_boxes.mean().item()
+
+    def train() -> float:
         loss = model(images, labels=[{"class_labels": labels[0], "boxes": boxes[0]}]).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()  # So that the gradients count as working memory, as in JAX.
         return loss.item()
 
-    return step
+    return train if trains else infer
 
 
-def _jax_step(folder: str, batch: Batch, implementation: str) -> tuple[Step, int]:
+def _jax_step(folder: str, batch: Batch, trains: bool, implementation: Any) -> tuple[Step, int]:
     """The step, and the working memory that XLA plans for it."""
     from flax import nnx
 
-    from examples.deformable_detr import from_pretrained
-    from examples.detection_loss import detection_loss
+    from jaxdeform import models
 
-    model = from_pretrained(folder)
-    # In transformers the backbone's norms are buffers, so freeze them here too.
-    norms = {path for path, node in nnx.iter_modules(model) if isinstance(node, nnx.BatchNorm)}
-    graph, state = nnx.split(model)
-    frozen, trained = nnx.split_state(state, lambda path, _: path[:-1] in norms, ...)
-    del model, state
+    model = models.from_pretrained(folder, implementation=implementation)
+    model.train() if trains else model.eval()
+    graph, parameters, frozen = nnx.split(model, nnx.Param, ...)
+    del model
 
-    def update(trained: nnx.State, frozen: nnx.State, batch: Batch) -> tuple[nnx.State, jax.Array]:
-        def loss(trained: nnx.State) -> jax.Array:
-            images, labels, boxes = map(jax.numpy.asarray, batch)
-            found = nnx.merge(graph, frozen, trained)(images)
-            return detection_loss(found.logits, found.boxes, labels, boxes)
+    def infer(parameters: nnx.State, frozen: nnx.State, batch: Batch) -> tuple[Any, jax.Array]:
+        outputs = nnx.merge(graph, parameters, frozen)(batch[0])
+        return outputs.logits, outputs.boxes.mean()
 
-        value, gradients = jax.value_and_grad(loss)(trained)
-        return jax.tree.map(lambda x, dx: x - RATE * dx, trained, gradients), value
+    def train(parameters: nnx.State, frozen: nnx.State, batch: Batch) -> tuple[Any, jax.Array]:
+        def loss(parameters: nnx.State) -> jax.Array:
+            model = nnx.merge(graph, parameters, frozen)
+            return model.loss(model(batch[0]), *batch[1:])
+
+        value, gradients = jax.value_and_grad(loss)(parameters)
+        return jax.tree.map(lambda x, dx: x - RATE * dx, parameters, gradients), value
 
     batch = jax.device_put(batch)
-    with jd.use_implementation("native" if implementation == "native" else "xla"):
-        compiled = jax.jit(update, donate_argnums=0).lower(trained, frozen, batch).compile()
+    jitted = jax.jit(train, donate_argnums=0) if trains else jax.jit(infer)
+    compiled = jitted.lower(parameters, frozen, batch).compile()
 
     def step() -> float:
-        nonlocal trained
-        trained, value = jax.block_until_ready(compiled(trained, frozen, batch))
+        nonlocal parameters
+        result, value = jax.block_until_ready(compiled(parameters, frozen, batch))
+        parameters = result if trains else parameters
         return float(value)
 
     plan: Any = compiled.memory_analysis()
     return step, plan.temp_size_in_bytes
 
 
-def _run(name: str, folder: str, image: tuple[int, int]) -> tuple[list[float], float, float]:
-    """Returns the first two losses, the median step time in ms, and the working memory in MiB."""
-    batch = _batch(image)
+def _prepare(name: str, folder: str, image: tuple[int, int], trains: bool) -> float:
+    global _step, _planned_bytes
     if name == "transformers":
-        step, planned_bytes = _transformers_step(folder, batch), None
+        _step, _planned_bytes = _transformers_step(folder, _batch(image), trains), None
     else:
-        step, planned_bytes = _jax_step(folder, batch, name)
-    losses, times = [step()], []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        losses.append(step())
-        times.append(time.perf_counter() - start)
-    mebibytes = measure.working_mebibytes(lambda: np.float32(step()), planned_bytes)
-    return losses[:2], 1e3 * statistics.median(times), mebibytes
+        _step, _planned_bytes = _jax_step(folder, _batch(image), trains, name)
+    return _step()
 
 
-def report(image: tuple[int, int] = IMAGE) -> Iterator[str]:
+def _turn() -> tuple[float, float]:
+    """The step's result, and its time in ms."""
+    start = time.perf_counter()
+    return _step(), 1e3 * (time.perf_counter() - start)
+
+
+def _mebibytes() -> float:
+    return measure.working_mebibytes(lambda: np.float32(_step()), _planned_bytes)
+
+
+def _kernels_share() -> float:
+    """The part of a step's time during which one of our kernels runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            _, milliseconds = _turn()
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        events = device_time.kernels(jax.profiler.ProfileData.from_file(str(path)))
+        return sum(x.duration_ns for x in events if "jaxdeform" in x.name) / 1e6 / milliseconds
+
+
+def _race(folder: str, image: tuple[int, int], trains: bool) -> Iterator[str]:
+    """Yields the cells of a row for each contender."""
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(_process()) for name in CONTENDERS}
+        firsts = [
+            x.submit(_prepare, name, folder, image, trains).result()
+            for name, x in processes.items()
+        ]
+        turns = [[x.submit(_turn).result() for x in processes.values()] for _ in range(TURNS)]
+        for results in firsts, [result for result, _ in turns[0]]:
+            np.testing.assert_allclose(results, results[0], rtol=1e-2, err_msg=str(CONTENDERS))
+        share = f"{processes['native'].submit(_kernels_share).result():.1%}"
+        for i, (name, process) in enumerate(processes.items()):
+            milliseconds = statistics.median(turn[i][1] for turn in turns)
+            ratio = statistics.median(turn[i][1] / turn[0][1] for turn in turns)
+            mebibytes = process.submit(_mebibytes).result()
+            yield f"{name} | {milliseconds:.0f} | {ratio:.2f} | {mebibytes:.0f} | {'' if i else share}"
+
+
+def _process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def report() -> Iterator[str]:
     if not installed("torch", "transformers"):
-        yield "The detector's step needs torch and transformers, which write its checkpoint."
+        yield "The detectors need torch and transformers, which write their checkpoints."
         return
-    processes = concurrent.futures.ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    )
-    with processes, tempfile.TemporaryDirectory() as folder:
-        processes.submit(_save, folder).result()
-        results = {
-            name: processes.submit(_run, name, folder, image).result()
-            for name in ("native", "xla", "transformers")
-        }
-    yield "| training step of Deformable DETR | ms | over native | working MiB |"
-    yield "|---|--:|--:|--:|"
-    for name, (losses, milliseconds, mebibytes) in results.items():
-        np.testing.assert_allclose(losses, results["native"][0], rtol=1e-2, err_msg=name)
-        ratio = milliseconds / results["native"][1]
-        yield f"| {name} | {milliseconds:.0f} | {ratio:.2f} | {mebibytes:.0f} |"
+    yield "| detector | work | contender | ms | over native | working MiB | in our kernels |"
+    yield "|---|---|---|--:|--:|--:|--:|"
+    for model, (settings, image) in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            with _process() as process:
+                process.submit(_save, folder, settings).result()
+            for work in "inference", "training step":
+                for cells in _race(folder, image, work == "training step"):
+                    yield f"| {model} | {work} | {cells} |"

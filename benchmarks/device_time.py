@@ -21,7 +21,7 @@ def _flush_l2(scratch: jax.Array) -> jax.Array:
     return scratch + 1
 
 
-def _kernels(profile: Any) -> Iterator[Any]:
+def kernels(profile: Any) -> Iterator[Any]:
     """The profile's events on GPU streams or, when rehearsing on a CPU, XLA's operations."""
     for plane in profile.planes:
         for line in plane.lines:
@@ -47,7 +47,7 @@ def milliseconds(run_and_wait: Callable[[], Any]) -> float | None:
         profile = jax.profiler.ProfileData.from_file(str(path))
 
     totals = [0.0]
-    for kernel in sorted(_kernels(profile), key=lambda event: event.start_ns):
+    for kernel in sorted(kernels(profile), key=lambda event: event.start_ns):
         if "_flush_l2" in str(dict(kernel.stats).get("hlo_module")):
             totals.append(0.0)
         else:

@@ -52,11 +52,26 @@ def layer_norm(features: int, rngs: nnx.Rngs, epsilon: float = 1e-5) -> nnx.Laye
     return nnx.LayerNorm(features, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
 
 
+def _convolve(
+    x: jax.Array, kernel: jax.Array, strides: Any, *args: Any, **options: Any
+) -> jax.Array:
+    # On a CPU, XLA takes up to 3.5 times as long over a 1x1 convolution's gradients as a product's.
+    if kernel.shape[:2] == (1, 1):
+        return jax.lax.slice(x, (0,) * 4, x.shape, (1, *strides, 1)) @ kernel[0, 0]
+    # On an Explicit mesh, JAX cannot type the gradient of a kernel that is not on that mesh.
+    if (sharding := jax.typeof(x).sharding).spec[0]:
+        kernel = jax.sharding.reshard(kernel, sharding.update(spec=jax.P()))
+    return jax.lax.conv_general_dilated(x, kernel, strides, *args, **options)
+
+
 def conv(
     inputs: int, outputs: int, side: int, stride: int, rngs: nnx.Rngs, **options: Any
 ) -> nnx.Conv:
-    # With a stride, "SAME" would not be PyTorch's padding.
-    return nnx.Conv(inputs, outputs, (side, side), stride, padding=side // 2, rngs=rngs, **options)
+    options.setdefault("padding", side // 2)  # With a stride, "SAME" would not be PyTorch's.
+    window = side, side
+    return nnx.Conv(
+        inputs, outputs, window, stride, conv_general_dilated=_convolve, rngs=rngs, **options
+    )
 
 
 def class_head(features: int, num_labels: int, rngs: nnx.Rngs) -> nnx.Linear:

@@ -49,11 +49,8 @@ class Embeddings(nnx.Module):
     def __init__(self, config: Config, dtype: Dtype, rngs: nnx.Rngs) -> None:
         features, patch = config.hidden_size, config.patch_size
         self.side = config.image_size // patch
-        self.patch_embeddings = nnx.Dict(
-            projection=nnx.Conv(
-                3, features, (patch, patch), patch, padding="VALID", dtype=dtype, rngs=rngs
-            )
-        )
+        projection = _blocks.conv(3, features, patch, patch, rngs, padding="VALID", dtype=dtype)
+        self.patch_embeddings = nnx.Dict(projection=projection)
         self.cls_token = nnx.Param(0.02 * rngs.params.normal((1, 1, features)))
         positions = rngs.params.normal((1, 1 + self.side**2, features))
         self.position_embeddings = nnx.Param(0.02 * positions)

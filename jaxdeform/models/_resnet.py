@@ -45,6 +45,15 @@ class FrozenBatchNorm(nnx.Module):
         return (x * scale + (self.bias[...] - self.running_mean[...] * scale)).astype(x.dtype)
 
 
+def _max_pool(x: jax.Array) -> jax.Array:
+    """3 x 3 with stride 2, of non-negative `x`. On a CPU, `nnx.max_pool` takes 3 times as long."""
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    for axis in 1, 2:
+        taps = [jax.lax.slice_in_dim(x, i, x.shape[axis] - 2 + i, 2, axis) for i in range(3)]
+        x = functools.reduce(jnp.maximum, taps)
+    return x
+
+
 class Block(nnx.Module):
     def __init__(
         self,
@@ -104,10 +113,7 @@ class ResNet(nnx.Module):
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
 
     def stem(self, images: jax.Array) -> jax.Array:
-        x = jax.nn.relu(self.bn1(self.conv1(images)))
-        # jax2onnx converts only an unpadded pool, given by keywords. Zeros lose to any ReLU output.
-        x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-        return nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2))
+        return _max_pool(jax.nn.relu(self.bn1(self.conv1(images))))
 
     def stages(self, images: jax.Array) -> list[jax.Array]:
         """From `[B, Y, X, 3]`, the stem's output and then each stage's."""
