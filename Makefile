@@ -77,8 +77,9 @@ test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
 test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/jax2onnx
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers --all $(ARGS)
 
-test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers
-	$(BIN)/python tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
+test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers $(VENV)/jax2onnx
+	PYTHONPATH=$(abspath $(VENV))/jax2onnx \
+	  $(BIN)/python tools/notebooks.py $(if $(filter notebooks,$@),--save) $(ARGS)
 
 test-gpu-sim: $(VENV)/.group-test $(TESTING)/build.ninja
 	cmake --build $(TESTING) --target simulator_plain

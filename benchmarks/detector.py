@@ -94,8 +94,9 @@ def _jax_step(folder: str, batch: Batch, trains: bool, implementation: Any) -> t
 
     model = models.from_pretrained(folder, implementation=implementation)
     model.train() if trains else model.eval()
-    graph, parameters, frozen = nnx.split(model, nnx.Param, ...)
-    del model
+    graph, state = nnx.split(model)
+    parameters, frozen = nnx.split_state(state, nnx.Param, ...)
+    del model, state
 
     def infer(parameters: nnx.State, frozen: nnx.State, batch: Batch) -> tuple[Any, jax.Array]:
         outputs = nnx.merge(graph, parameters, frozen)(batch[0])
@@ -168,7 +169,8 @@ def _race(folder: str, image: tuple[int, int], trains: bool) -> Iterator[str]:
             milliseconds = statistics.median(turn[i][1] for turn in turns)
             ratio = statistics.median(turn[i][1] / turn[0][1] for turn in turns)
             mebibytes = process.submit(_mebibytes).result()
-            yield f"{name} | {milliseconds:.0f} | {ratio:.2f} | {mebibytes:.0f} | {'' if i else share}"
+            figures = f"{milliseconds:.0f} | {ratio:.2f} | {mebibytes:.0f}"
+            yield f"{name} | {figures} | {share if name == 'native' else ''}"
 
 
 def _process() -> concurrent.futures.Executor:

@@ -26,7 +26,7 @@ CONTENTS = {
         "docs/quadtree",
         "docs/prelu",
     ],
-    "Models": ["docs/layers", "docs/porting", "docs/models", "docs/recipes"],
+    "Models": ["docs/detectors", "docs/layers", "docs/porting", "docs/models", "docs/recipes"],
     "Running": [
         "docs/transformations",
         "docs/export",

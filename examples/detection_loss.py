@@ -1,4 +1,4 @@
-"""Deformable DETR's loss, which is now part of `jaxdeform.models`."""
+"""Deformable DETR's loss, which lives in `jaxdeform.models`."""
 
 from jaxdeform.models._loss import detection_loss, match, overlaps
 

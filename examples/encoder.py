@@ -1,4 +1,4 @@
-"""Deformable DETR's encoder, which is now part of `jaxdeform.models`."""
+"""Deformable DETR's encoder, which lives in `jaxdeform.models`."""
 
 from jaxdeform.models._blocks import FeedForward
 from jaxdeform.models._transformer import Encoder, EncoderLayer

@@ -22,7 +22,7 @@ def main():
     parser.add_argument("--save", action="store_true")
     arguments = parser.parse_args()
     # Import the checkout's Python code, rather than the installed copy.
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     if not arguments.save:
         os.environ["JAXDEFORM_QUICK"] = "1"
     for path in sorted(ROOT.glob("examples/*.ipynb")):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 _NONE = -1
+Triple = tuple[jax.Array, jax.Array, jax.Array]
 # The next row to scan; the last column reached; and for each column, its distance, the row that it
 # is reached from, and whether its distance is final.
 Search = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array]
@@ -29,9 +30,8 @@ def assign(costs: jax.Array, is_real: jax.Array) -> jax.Array:
     rows, columns = costs.shape
     unset = jnp.full(columns, _NONE, jnp.int32)
 
-    def add_row(
-        state: tuple[jax.Array, ...], root: jax.Array
-    ) -> tuple[tuple[jax.Array, ...], None]:
+    def add_row(state: Triple, root: jax.Array) -> tuple[Triple, None]:
+        """Assigns the row `root`, and moves other rows out of its way at the least cost."""
         row_of, column_of, prices = state
 
         # Dijkstra's search for the nearest free column. From a column, a path goes on to its row.
@@ -54,7 +54,7 @@ def assign(costs: jax.Array, is_real: jax.Array) -> jax.Array:
         prices += jnp.where(is_final, distances - _get(distances, end), 0)
 
         # Walk back along the path, and move each row on it to the column that it led to.
-        def reassign(walk: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def reassign(walk: Triple) -> Triple:
             column, row_of, column_of = walk
             row = _get(parents, column)
             return _get(column_of, row), _put(row_of, column, row), _put(column_of, row, column)

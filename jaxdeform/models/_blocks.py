@@ -179,7 +179,7 @@ def anchors(shapes: Shapes, ratios: jax.Array, mask: jax.Array) -> tuple[jax.Arr
     for level, (height, width) in enumerate(shapes):
         rows, columns = np.indices((height, width), np.float32).reshape(2, -1)
         # Round to whole pixels, or a centre at exactly 1% could fall on either side of the limit.
-        filled = jnp.round(ratios[:, level, None] * np.float32([width, height]))
+        filled = jnp.round(ratios[:, level, None] * np.array([width, height], np.float32))
         centers = (np.stack([columns, rows], -1) + 0.5) / jnp.maximum(filled, 1)
         levels.append(jnp.concatenate([centers, jnp.full_like(centers, 0.05 * 2**level)], -1))
     boxes = jnp.concatenate(levels, 1)

@@ -38,6 +38,11 @@ def read(kind: type[Config], settings: Settings) -> Config:
     return kind(**values)
 
 
+def num_labels(settings: Settings) -> int:
+    count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
+    return CHECK.count("num_labels", count)
+
+
 def require_divisors(config: Any, total: str, *names: str) -> None:
     for name in names:
         if (size := getattr(config, total)) % getattr(config, name):

@@ -26,7 +26,6 @@ _FILE_NAMES = [
     ("layers.#.fc", "layers.#.mlp.fc"),
     ("self_attn.out_proj", "self_attn.o_proj"),
 ]
-_HEADS = "class_embed", "bbox_embed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,7 +231,8 @@ class DeformableDetr(Detector):
         memory = self.model.encode(images, mask, keys[-1])
         if self.config.two_stage:
             proposals = self._propose(memory)
-            (references,) = self._best_proposals(*proposals)
+            scores, boxes = proposals[0][..., 0], jax.lax.stop_gradient(proposals[1])
+            (references,) = _blocks.take_best(scores, self.config.two_stage_num_proposals, boxes)
             embedded = waves(references, self.config.d_model // 2)
             queries = self.model.pos_trans_norm(self.model.pos_trans(embedded))
             positions, x = jnp.split(queries, 2, -1)
@@ -252,18 +252,14 @@ class DeformableDetr(Detector):
 
     def _propose(self, memory: Memory) -> tuple[jax.Array, jax.Array]:
         """The first stage: logits and a box for each key. The first class means "an object"."""
+        if (count := self.config.two_stage_num_proposals) > (keys := memory.mask.shape[1]):
+            expected = f"be large enough for two_stage_num_proposals={count} keys"
+            self._check.fail("images", expected, f"{keys} keys")
         anchors, is_valid = _blocks.anchors(memory.shapes, memory.ratios, memory.mask)
         x = self.model.enc_output(jnp.where(is_valid, memory.features, 0.0))
         x = self.model.enc_output_norm(x)
         boxes = jnp.where(is_valid, _refine(anchors, self.bbox_embed[-1](x)), 1.0)
         return self.class_embed[-1](x), boxes
-
-    def _best_proposals(self, logits: jax.Array, boxes: jax.Array) -> list[jax.Array]:
-        count, keys = self.config.two_stage_num_proposals, boxes.shape[1]
-        if count > keys:
-            expected = f"be large enough for two_stage_num_proposals={count} keys"
-            self._check.fail("images", expected, f"{keys} keys")
-        return _blocks.take_best(logits[..., 0], count, jax.lax.stop_gradient(boxes))
 
     def loss(
         self, outputs: Outputs, labels: ArrayLike, boxes: ArrayLike, *, proposals: bool = True
@@ -299,32 +295,33 @@ class DeformableDetr(Detector):
         renames_resnet = _resnet.has_transformers_names(json.loads(self._settings))
         return _FILE_NAMES + (_resnet.TRANSFORMERS_NAMES if renames_resnet else [])
 
+    @property
+    def _heads_in_decoder(self) -> dict[str, bool]:
+        """Whether transformers keeps each kind of head in its decoder too, as an alias."""
+        return {"class_embed": self.config.two_stage, "bbox_embed": self.config.with_box_refine}
+
     def _from_file(self, arrays: _files.Arrays) -> _files.Arrays:
-        """Also makes the layers share a kind of head if the checkpoint's do, and only then."""
+        """Also makes the layers share a kind of head wherever transformers would."""
         arrays = _files.from_file(arrays, self._file_names)
-        for kind in _HEADS:
-            # transformers keeps the refining heads in the decoder too, and saves either name.
+        for kind, is_in_decoder in self._heads_in_decoder.items():
             for alias in [name for name in arrays if name.startswith(f"model.decoder.{kind}.")]:
                 name, x = alias.removeprefix("model.decoder."), arrays.pop(alias)
                 if not np.array_equal(arrays.setdefault(name, x), x, equal_nan=True):
                     self._check.fail(f"the checkpoint's {alias}", f"equal {name}", "other values")
+            # A shared head is saved once, or as equal copies.
             later = _later_heads(arrays, kind)
-            is_shared = self.config.tie_word_embeddings and all(
-                np.array_equal(arrays[name], arrays.get(first)) for name, first in later.items()
-            )
-            if self.config.two_stage if kind == "class_embed" else self.config.with_box_refine:
-                is_shared = False
-            if is_shared:
-                arrays = {name: x for name, x in arrays.items() if name not in later}
-            head, count = getattr(self, kind)[0], 1 if is_shared else self._num_heads
-            setattr(self, kind, nnx.List([nnx.clone(head) for _ in range(count)]))
+            are_copies = all(np.array_equal(arrays[k], arrays.get(later[k], ())) for k in later)
+            count = self._num_heads
+            if are_copies and self.config.tie_word_embeddings and not is_in_decoder:
+                arrays, count = {name: x for name, x in arrays.items() if name not in later}, 1
+            setattr(self, kind, nnx.List([nnx.clone(getattr(self, kind)[0]) for _ in range(count)]))
         return arrays
 
     def _to_file(self, arrays: _files.Arrays) -> _files.Arrays:
         if self._has_custom_backbone:
             self._check.fail("backbone", "be the configuration's ResNet to be saved", "another")
         if not self.config.tie_word_embeddings:  # transformers then wants the decoder's copies too.
-            copied = _HEADS[not self.config.two_stage :] if self.config.with_box_refine else ()
+            copied = tuple(kind for kind, is_there in self._heads_in_decoder.items() if is_there)
             arrays |= {f"model.decoder.{k}": x for k, x in arrays.items() if k.startswith(copied)}
         return _files.to_file(arrays, self._file_names)
 

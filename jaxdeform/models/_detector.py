@@ -20,6 +20,13 @@ from jaxdeform.models import _config, _files
 from jaxdeform.models._blocks import Key
 from jaxdeform.models._images import Preprocessor
 
+# What `save_pretrained` writes anew. Without these, a model that is saved and loaded again equals
+# the first one to `jit`, and is not compiled a second time.
+_DERIVED_SETTINGS = {
+    *("model_type", "architectures", "dtype", "torch_dtype"),
+    *("num_labels", "id2label", "label2id"),
+}
+
 
 class Outputs(NamedTuple):
     """Boxes are (x, y, width, height) about their centres, as fractions of the unpadded image."""
@@ -60,10 +67,10 @@ class Detector(nnx.Module):
         """`rngs` is given only if the model has dropout."""
         _config.require(settings, model_type=self._MODEL_TYPE)
         # Attributes that are not arrays must be hashable, so keep the files' contents as text.
-        self._settings, self._preprocessor_settings = map(json.dumps, (settings, preprocessor))
+        kept = {name: x for name, x in settings.items() if name not in _DERIVED_SETTINGS}
+        self._settings, self._preprocessor_settings = map(json.dumps, (kept, preprocessor))
         self._preprocessor = Preprocessor.read(preprocessor)
-        count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
-        self._labels = tuple(f"LABEL_{i}" for i in range(_config.CHECK.count("num_labels", count)))
+        self._labels = tuple(f"LABEL_{i}" for i in range(_config.num_labels(settings)))
         if settings.get("id2label"):
             self.id2label = settings["id2label"]
         self.deterministic = True
@@ -156,8 +163,6 @@ class Detector(nnx.Module):
             "label2id": {name: i for i, name in self.id2label.items()},
             "dtype": next(iter(arrays.values())).dtype.name,
         }
-        for stale in "num_labels", "torch_dtype":
-            settings.pop(stale, None)
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         safetensors.numpy.save_file(arrays, folder / "model.safetensors", {"format": "pt"})
@@ -166,7 +171,9 @@ class Detector(nnx.Module):
         (folder / "preprocessor_config.json").write_text(self._preprocessor_settings + "\n")
 
     def _picture(self, name: str, image: Any) -> np.ndarray:
-        image = np.asarray(image) if hasattr(image, "__array_interface__") else image
+        image = (
+            np.asarray(image.convert("RGB")) if hasattr(image, "convert") else image
+        )  # From PIL.
         self._check.shape(
             name, self._check.array(name, image, [np.uint8], "dtype uint8"), "Y X 3", {}
         )

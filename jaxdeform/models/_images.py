@@ -108,7 +108,8 @@ class Preprocessor:
             )
             if self.resizes_bytes:
                 x = np.floor(x + 0.5)
-        return (x * self.scale - np.float32(self.mean)) / np.float32(self.std)
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return (x * self.scale - mean) / std
 
     def __call__(self, images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         resized = [self._normalised(image) for image in images]

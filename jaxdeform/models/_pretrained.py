@@ -57,8 +57,7 @@ def from_pretrained(
     kind = _MODELS[settings["model_type"]]
     _config.require(settings, architectures=[kind._ARCHITECTURE])
 
-    saved_labels = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
-    if has_new_classes := num_labels not in (None, saved_labels):
+    if has_new_classes := num_labels not in (None, _config.num_labels(settings)):
         settings |= {"num_labels": num_labels, "id2label": None}
     options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "remat": remat}
     # The file fills every variable, so none needs a first value.

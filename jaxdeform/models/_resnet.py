@@ -152,6 +152,6 @@ def from_settings(settings: _config.Settings, num_levels: int, **options: Any) -
         bottleneck = given.get("layer_type", "bottleneck") == "bottleneck"
         options["stem_width"] = given.get("embedding_size", 64)
         return ResNet(depths, widths, bottleneck, **options)
-    name = given.get("backbone") or given.get("model_type")
+    name = given.get("backbone") or given["model_type"]
     _config.CHECK.choice("backbone", name, [*SIZES])
     return ResNet(*SIZES[name], **options)

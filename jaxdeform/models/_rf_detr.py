@@ -107,7 +107,7 @@ class Projector(nnx.Module):
         hidden, count = int(config.d_model * config.hidden_expansion), config.c2f_num_blocks
         options = config.layer_norm_eps, dtype, rngs
         pairs = [[ConvNorm(hidden, hidden, 3, *options) for _ in range(2)] for _ in range(count)]
-        self.projector_layer = nnx.Dict(
+        self.projector_layer: Any = nnx.Dict(
             conv1=ConvNorm(inputs, 2 * hidden, 1, *options),
             bottlenecks=nnx.List([nnx.Dict(conv1=first, conv2=second) for first, second in pairs]),
             conv2=ConvNorm((2 + count) * hidden, config.d_model, 1, *options),
@@ -157,7 +157,7 @@ class Transformer(nnx.Module):
             DecoderLayer(*sizes, rngs, config.rates, num_points=config.decoder_n_points, **options)
             for _ in range(config.decoder_layers)
         ]
-        self.decoder = nnx.Dict(
+        self.decoder: Any = nnx.Dict(
             layers=nnx.List(layers),
             layernorm=layer_norm(features, rngs),
             ref_point_head=_blocks.Perceptron(2 * features, features, features, rngs=rngs),

@@ -36,7 +36,7 @@ def test_other_classes_start_the_class_heads_afresh_and_keep_the_rest(kind, tmp_
         else:
             assert len(x) == 5 and (x.std() > 0.01 if x.ndim == 2 else np.allclose(x, -np.log(99)))
     other.save_pretrained(tmp_path)
-    assert len(models.from_pretrained(tmp_path).id2label) == 5
+    assert jax.tree.structure(models.from_pretrained(tmp_path)) == jax.tree.structure(other)
 
 
 def test_an_id_is_downloaded_by_one_call_and_a_path_by_none(model, tmp_path, monkeypatch):

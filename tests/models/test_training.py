@@ -63,12 +63,14 @@ def test_bfloat16_with_remat_traces_on_an_explicit_mesh(kind):
         lowered = step.lower(parameters, *jax.device_put(BATCH, jax.P("x")))
     assert {x.dtype.name for x in jax.tree.leaves(lowered.out_info)} == {"float32"}
     text = lowered.as_text()
-    assert all("bf16" in line for line in text.splitlines() if "stablehlo.convolution" in line)
+    assert {"bf16" in line for line in text.splitlines() if "stablehlo.convolution" in line} == {
+        True
+    }
     calls = [name.rpartition("_")[2] for name in native_calls(text)]
     assert calls.count("forward") > calls.count("backward") > 0  # Each is recomputed.
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_and_xla_give_nearly_the_same_outputs(kind):
     call = jax.jit(lambda model: model(*BATCH[:2]))

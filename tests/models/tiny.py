@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import skimage
 from flax import nnx
 
 from jaxdeform import models
@@ -72,6 +73,13 @@ def build(settings, **options):
     if model.rngs is not None:
         model.rngs = nnx.Rngs(0).dropout.fork()
     return model
+
+
+def stand_in_for_the_manuals_files(page, folder):
+    """A folder takes precedence over the Hugging Face id of the same name."""
+    if (name := "Roboflow/rf-detr-base") in page.read_text():
+        build(RF_DETR | {"decoder_layers": 1}).save_pretrained(folder / name)
+        skimage.io.imsave(folder / "cat.jpg", skimage.data.chelsea())
 
 
 def padded_batch(size=(100, 140)):

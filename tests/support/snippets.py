@@ -16,7 +16,7 @@ def blocks(page):
 
 def pages_with_code(*, with_peers):
     code = {page: "".join(blocks(page)) for page in PAGES}
-    peers = re.compile("import (torch|jax2onnx)")
+    peers = re.compile("import (torch|transformers|jax2onnx)")
     return [page for page, text in code.items() if text and bool(peers.search(text)) == with_peers]
 
 

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.support import snippets
 from tests.support.processes import ROOT
 from tests.wheel.release import ARCHS, DIST, IS_LINUX, WHEELS, linux_only
 
@@ -15,6 +16,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxdeform import layers
 assert layers.DeformConv(2, 4, 3, rngs=nnx.Rngs(0))(jnp.ones((5, 6, 2))).shape == (5, 6, 4)
+"""
+# The files that the README's detector reads. A folder takes precedence over a Hugging Face id.
+DETECTORS_FILES = """
+from flax import nnx
+from jaxdeform import models
+from PIL import Image
+backbone = {"hidden_size": 24, "num_hidden_layers": 1, "image_size": 56}
+config = {"backbone_config": backbone, "num_queries": 4, "group_detr": 1, "decoder_layers": 1}
+model = models.RFDetr(config, rngs=nnx.Rngs(0))
+model.id2label = {0: "cat", 1: "dog"}
+model.class_embed.bias[0] = 9.0
+model.save_pretrained("Roboflow/rf-detr-base")
+Image.new("RGB", (60, 40)).save("cat.jpg")
 """
 
 
@@ -65,6 +79,10 @@ def test_a_plain_install(version, abi, jax, tmp_path):
         assert WHEELS[abi].name in run(python, *choose)
         run(python, "-m", "pip", "install", "--only-binary=:all:", f"{WHEELS[abi]}[flax]")
         run(python, "-c", LAYER)
+        run(python, "-m", "pip", "install", "--only-binary=:all:", f"{WHEELS[abi]}[models]")
+        run(python, "-c", DETECTORS_FILES)
+        (lines,) = [x for x in snippets.blocks(ROOT / "README.md") if "from_pretrained" in x]
+        assert "'cat'" in run(python, "-c", lines)
 
 
 @linux_only
