@@ -71,8 +71,7 @@ class Detector(nnx.Module):
         self._settings, self._preprocessor_settings = map(json.dumps, (kept, preprocessor))
         self._preprocessor = Preprocessor.read(preprocessor)
         self._labels = tuple(f"LABEL_{i}" for i in range(_config.num_labels(settings)))
-        if settings.get("id2label"):
-            self.id2label = settings["id2label"]
+        self.id2label = settings.get("id2label") or self.id2label
         self.deterministic = True
         self.rngs = nnx.data(rngs and rngs.dropout.fork())
 

@@ -20,6 +20,7 @@ def model():
     return tiny.build(tiny.RF_DETR)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_classes_start_the_class_heads_afresh_and_keep_the_rest(kind, tmp_path):
     saved = tiny.build(KINDS[kind])

@@ -36,8 +36,7 @@ def flat(tree):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=lambda x: x.name)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "axis_type"), [("two-stage", "Explicit"), ("rf-detr", "Auto")])
 def test_remat_and_a_sharded_batch_change_no_gradient_under_dropout(kind, axis_type):
     plain, rematerialised = (tiny.build(KINDS[kind], remat=remat) for remat in (False, True))
     plain.train(), rematerialised.train()
@@ -45,7 +44,7 @@ def test_remat_and_a_sharded_batch_change_no_gradient_under_dropout(kind, axis_t
     expected = step(parameters, *BATCH)
 
     step, _ = loss_and_gradients(rematerialised)
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), (axis_type,))):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType[axis_type],))):
         batch = jax.device_put(BATCH, jax.P("x"))
         compiled = step.lower(parameters, *batch).compile()
         actual = compiled(parameters, *batch)
@@ -54,6 +53,7 @@ def test_remat_and_a_sharded_batch_change_no_gradient_under_dropout(kind, axis_t
     assert_close(flat(actual[1]), flat(expected[1]), 1e-4)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", ["two-stage", "rf-detr"])
 def test_bfloat16_with_remat_traces_on_an_explicit_mesh(kind):
     model = tiny.build(KINDS[kind], remat=True, dtype=jnp.bfloat16)

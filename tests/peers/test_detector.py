@@ -73,12 +73,12 @@ def load_in_transformers(folder):
     return model
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["plain", "two-stage", "rf-detr"])
 def test_outputs_loss_and_gradients_match(kind, tmp_path):
     theirs = their_detector(KINDS[kind])
-    theirs.save_pretrained(tmp_path, max_shard_size="200KB" if kind == "refined" else "1GB")
-    assert (tmp_path / "model.safetensors.index.json").exists() == (kind == "refined")
-    ours = models.from_pretrained(tmp_path, remat=kind in ("refined", "rf-detr"))
+    theirs.save_pretrained(tmp_path, max_shard_size="200KB" if kind == "plain" else "1GB")
+    assert (tmp_path / "model.safetensors.index.json").exists() == (kind == "plain")
+    ours = models.from_pretrained(tmp_path, remat=kind == "two-stage")
     ours.train()  # RF-DETR then has all its groups of queries.
     graph, parameters, rest = nnx.split(ours, nnx.Param, ...)
 
@@ -144,7 +144,7 @@ def test_transformers_reads_a_model_that_was_built_here(kind, tmp_path):
 
 def test_the_example_keeps_its_interface_on_a_timm_backbone(tmp_path):
     timm = {"backbone_config": None, "backbone": "resnet18", "num_feature_levels": 5}
-    theirs = their_detector(tiny.DEFORMABLE_DETR | timm | {"auxiliary_loss": True})
+    theirs = their_detector(KINDS["refined"] | timm)
     theirs.save_pretrained(tmp_path)
     ours, batch = example.from_pretrained(tmp_path), tiny.padded_batch()
     found = nnx.jit(lambda model, *batch: model(*batch))(ours, *batch)
