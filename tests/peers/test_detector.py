@@ -17,6 +17,7 @@ from transformers.loss.loss_deformable_detr import DeformableDetrForObjectDetect
 from examples import deformable_detr as example
 from examples.detection_loss import detection_loss
 from jaxdeform import layers, models
+from jaxdeform.models._detector import Outputs
 from jaxdeform.models._images import Preprocessor
 from tests.models import tiny
 from tests.models.tiny import LABELS, TARGETS
@@ -115,6 +116,20 @@ def test_outputs_loss_and_gradients_match(kind, tmp_path):
         elif not name.endswith("k_proj.bias"):  # A softmax ignores the bias of its keys.
             assert x.grad.abs().max() > 0, name
             assert_close(actual[name].numpy(), x.grad.numpy(), 1e-3, label=name)
+
+
+@pytest.mark.parametrize("kind", ["plain", "rf-detr"])
+def test_the_matching_follows_the_configurations_costs(kind):
+    """A new model's queries score too much alike for the class cost to decide a match."""
+    rng, theirs = np.random.default_rng(0), their_detector(KINDS[kind])
+    logits = rng.normal(0, 2, (2, 2, 14, 3)).astype(np.float32)
+    boxes = rng.uniform(0.2, 0.6, (2, 2, 14, 4)).astype(np.float32)
+    proposals = (logits[0, ::-1].copy(), boxes[0]) if kind == "rf-detr" else ()
+    outputs = Outputs(logits[-1], boxes[-1], logits, boxes, None, None, *proposals or (None, None))
+    actual = jax.jit(tiny.build(KINDS[kind]).loss)(outputs, LABELS, TARGETS)
+    last = tensor(logits[-1]), their_targets(), "cpu", tensor(boxes[-1]), theirs.config
+    expected = theirs.loss_function(*last, *map(tensor, (logits, boxes, *proposals)))[0]
+    assert_close(actual, expected.detach().numpy(), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "untied"])
