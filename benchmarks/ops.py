@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import attention, conv, gathers, measure, prelu, sample
+from benchmarks import attention, conv, flow, gathers, measure, prelu, roi_align, sample
 from benchmarks.workload import Contender, Workload, from_jax
 
 WORKLOADS: dict[str, Callable[[Any, bool], Workload]] = {
@@ -36,6 +36,11 @@ WORKLOADS: dict[str, Callable[[Any, bool], Workload]] = {
     "sample-features": functools.partial(sample.sample, shape=(2, 128, 128, 64)),
     "sample-image": functools.partial(sample.sample, shape=(2, 256, 256, 3)),
     "sample-volume": functools.partial(sample.sample, shape=(1, 64, 64, 64, 8)),
+    "sample-scan": functools.partial(sample.sample, shape=(1, 160, 192, 224, 1)),
+    "splat-image": functools.partial(flow.splat, shape=(2, 256, 256, 3)),
+    "splat-features": functools.partial(flow.splat, shape=(2, 128, 128, 64)),
+    "local-correlation": flow.local_correlation,
+    "roi-align": roi_align.roi_align,
     "sequence-attention": functools.partial(attention.attention, levels=attention.SEQUENCES),
     "volume-attention": functools.partial(
         attention.attention, batch=1, heads=4, levels=attention.VOLUMES

@@ -101,22 +101,47 @@ def attention(draw: Draw, rule: str) -> Call:
     )
 
 
-def sample(draw: Draw) -> Call:
+def sample(draw: Draw, name: str) -> Call:
+    """`name` is "sample", "splat" or "local_correlation"."""
     sides, channels = draw.sides(4 << 20), draw.channels()
     points = draw.one_of(math.prod(sides), draw.size(100, 1_000_000))
     method = draw.one_of("nearest", "linear", "linear", "cubic")
-    padding = draw.one_of("zeros", "border", "reflect", "mirror")
+    padding = draw.one_of("zeros", "border", "reflect", "mirror", "wrap")
+    samples = [draw.size(1, 81)] if name == "local_correlation" else []
 
     def operands() -> list[np.ndarray]:
-        x = draw.normal(draw.batch, *sides, channels)
-        return [x, draw.pixels(np.array(sides), draw.batch, points)]
+        vectors = [] if name == "sample" else [draw.normal(draw.batch, points, channels)]
+        x = [] if name == "splat" else [draw.normal(draw.batch, *sides, channels)]
+        return [*vectors, *x, draw.pixels(np.array(sides), draw.batch, points, *samples)]
 
+    shape = {"shape": (draw.batch, *sides)} if name == "splat" else {}
     corners = {"nearest": 1, "linear": 2, "cubic": 4}[method] ** draw.rank
     return draw.call(
-        f"sample {method} {padding}",
-        f"{_shape(sides)}x{channels}, {points} points",
-        points * corners * (channels + 16) + 4 * math.prod(sides) * channels,
-        functools.partial(jd.sample, method=method, padding=padding),
+        f"{name} {method} {padding}",
+        f"{_shape(sides)}x{channels}, {_shape([points, *samples])} points",
+        points * math.prod(samples) * corners * (channels + 16) + 4 * math.prod(sides) * channels,
+        functools.partial(getattr(jd, name), method=method, padding=padding, **shape),
+        operands,
+    )
+
+
+def roi_align(draw: Draw) -> Call:
+    sides, channels = (draw.size(8, 400), draw.size(8, 400)), draw.channels()
+    boxes, bins, ratio = draw.size(1, 2000), draw.size(1, 14), draw.size(1, 4)
+
+    def operands() -> list[np.ndarray]:
+        """The boxes are integers, and so get no gradient."""
+        corners = np.sort(draw.rng.integers(0, sides[::-1], (draw.batch, boxes, 2, 2), np.int32), 2)
+        return [draw.normal(draw.batch, *sides, channels), corners.reshape(draw.batch, boxes, 4)]
+
+    def op(x: jax.Array, corners: jax.Array, **options: Any) -> jax.Array:
+        return jd.roi_align(x, corners.astype(draw.wide), bins, sampling_ratio=ratio, **options)
+
+    return draw.call(
+        "roi_align",
+        f"{_shape(sides)}x{channels}, {boxes} boxes of {bins}x{bins} bins, ratio {ratio}",
+        boxes * (2 * bins * ratio) ** 2 * (channels + 16) + 4 * math.prod(sides) * channels,
+        op,
         operands,
     )
 
@@ -198,7 +223,8 @@ def prelu(draw: Draw) -> Call:
 
 OPS: list[Callable[[Draw], Call]] = [
     *(functools.partial(attention, rule=rule) for rule in ("bilinear", "discrete", "geometric")),
-    sample,
+    *(functools.partial(sample, name=name) for name in ("sample", "splat", "local_correlation")),
+    roi_align,
     *(functools.partial(window, is_conv=flag) for flag in (True, True, False)),
     *(functools.partial(quadtree, is_score=flag) for flag in (True, False)),
     prelu,

@@ -12,57 +12,13 @@ import numpy as np
 import jaxdeform as jd
 from jaxdeform.layers import DeformAttention
 
+roi_align = jd.roi_align  # For programs that import it from here.
+
 
 def _check_shape(name: str, x: jax.Array, axes: str, *sizes: int | None) -> None:
     """Rejects wrong layouts that broadcasting would silently accept. `None` matches any size."""
     if x.ndim != len(sizes) or any(n not in (None, m) for n, m in zip(sizes, x.shape, strict=True)):
         raise ValueError(f"{name} must have shape {axes}, got {x.shape}")
-
-
-def roi_align(
-    x: jax.Array,
-    boxes: jax.Array,
-    output_size: tuple[int, int],
-    *,
-    spatial_scale: float = 1.0,
-    sampling_ratio: int = 2,
-    offsets: jax.Array | None = None,
-    gamma: float = 0.1,
-) -> jax.Array:
-    """torchvision's `roi_align(aligned=True)`, or with `offsets` mmcv's `deform_roi_pool`.
-
-    Args:
-      x: `[Y, X, C]`.
-      boxes: `[R, 4]` as (x1, y1, x2, y2). Multiplying by `spatial_scale` gives `x`'s pixels.
-        torchvision's `[R, 5]` start with the image's index: select one image's boxes and drop it.
-      output_size: the bins of a box, as (rows, columns).
-      spatial_scale: 1/16 for a map at stride 16.
-      sampling_ratio: the number of samples along each side of a bin. It is fixed, since under `jit`
-        it cannot depend on a box's size.
-      offsets: `[R, rows, columns, 2]` as (dy, dx): each bin moves by `gamma * offset * box size`.
-        mmcv's are `[R, 2, rows, columns]`, with dx first.
-      gamma: scales the offsets.
-
-    Returns:
-      `[R, rows, columns, C]`.
-    """
-    if sampling_ratio < 1:
-        raise ValueError(f"roi_align: sampling_ratio must be at least 1, got {sampling_ratio}")
-    _check_shape("roi_align: x", x, "[Y, X, C]", None, None, None)
-    _check_shape("roi_align: boxes", boxes, "[R, 4], without the image's index", None, 4)
-    corners = spatial_scale * boxes.reshape(-1, 2, 2)[..., ::-1] - 0.5
-    start, end = (corners[:, i, None, None, None] for i in (0, 1))
-    bins = np.moveaxis(np.indices(output_size), 0, -1)[:, :, None]
-    steps = (np.indices((sampling_ratio,) * 2).reshape(2, -1).T + 0.5) / sampling_ratio
-    fractions = (bins + steps) / output_size  # [rows, columns, samples, 2]
-    if offsets is not None:
-        axes = "[R, rows, columns, 2]"
-        _check_shape("roi_align: offsets", offsets, axes, len(boxes), *output_size, 2)
-        fractions = fractions + gamma * offsets[..., None, :]
-    points = start + fractions * (end - start)
-    # Both libraries clamp points that are up to a pixel outside, and give zero beyond that.
-    is_far = ((points < -1) | (points > np.array(x.shape[:2]))).any(-1, keepdims=True)
-    return jnp.where(is_far, 0, jd.sample(x, points, padding="border")).mean(-2)
 
 
 def sparse4d_aggregate(

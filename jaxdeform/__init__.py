@@ -17,10 +17,14 @@ from jaxdeform._ops.deform_attention import deform_attention
 from jaxdeform._ops.deform_conv import deform_conv
 from jaxdeform._ops.fused_deform_attention import fused_deform_attention
 from jaxdeform._ops.geometric_kernel_attention import geometric_kernel_attention, kernel_window
+from jaxdeform._ops.local_correlation import local_correlation
 from jaxdeform._ops.prelu import prelu
 from jaxdeform._ops.quadtree import quadtree_aggregate, quadtree_score
 from jaxdeform._ops.quadtree_attention import quadtree_attention
+from jaxdeform._ops.roi_align import roi_align
 from jaxdeform._ops.sample import sample
+from jaxdeform._ops.splat import splat
+from jaxdeform._ops.spline_coefficients import spline_coefficients
 from jaxdeform._plans.autotune import autotune
 from jaxdeform._plans.explain import explain
 
@@ -40,12 +44,16 @@ __all__ = [
     "fused_deform_attention",
     "geometric_kernel_attention",
     "kernel_window",
+    "local_correlation",
     "prelu",
     "pyramid",
     "quadtree_aggregate",
     "quadtree_attention",
     "quadtree_score",
+    "roi_align",
     "sample",
+    "splat",
+    "spline_coefficients",
     "use_implementation",
 ]
 

@@ -16,13 +16,15 @@ from jaxdeform._ops.deform_aggregate import dcn_windows as _dcn_windows
 from jaxdeform._ops.deform_aggregate import deform_aggregate as _deform_aggregate
 from jaxdeform._ops.deform_attention import deform_attention as _deform_attention
 from jaxdeform._ops.deform_conv import deform_conv as _deform_conv
-from jaxdeform._ops.grid_sample import grid_sample
+from jaxdeform._ops.grid_sample import affine_grid, grid_sample
+from jaxdeform._ops.torchvision_roi_align import roi_align
 from jaxdeform._sampling.calls import merge_axes
 from jaxdeform._sampling.geometry import with_rank
 from jaxdeform._sampling.level_table import Shapes, Starts
 from jaxdeform._sampling.windows import Window
 
 __all__ = [
+    "affine_grid",
     "dcnv3",
     "dcnv4",
     "deform_conv2d",
@@ -30,6 +32,7 @@ __all__ = [
     "grid_sample",
     "ms_deform_attn",
     "prelu",
+    "roi_align",
 ]
 
 

@@ -86,7 +86,7 @@ def stages(backend, rehearse):
     attention = ["attention-encoder", "attention-decoder"]
     others = ["conv-align", "conv-resnet", "aggregate", "geometric", "quadtree", "sample"]
     others += ["volume", "sequence", "prelu-nhwc", "attention-traced", "attention-odd-heads"]
-    others += ["fused-encoder", "fused-decoder"]
+    others += ["fused-encoder", "fused-decoder", "splat", "local-correlation", "roi-align"]
     if rehearse:  # The simulator takes minutes on all but the smallest workload.
         attention, others = ["attention-decoder"], ["attention-decoder"]
     report = [sys.executable, "-m", "jaxdeform", "--report"]

@@ -86,6 +86,9 @@ class Checks:
                 stacklevel=_depth_in_package(),
             )
 
+    def numbers(self, name: str, x: Any) -> Any:
+        return self.array(name, x, [jnp.floating, jnp.integer, jnp.bool_], "a real dtype")
+
     def integers(self, name: str, x: Any) -> Any:
         return to_int32(self.array(name, x, [jnp.integer], "an integer dtype"))
 

@@ -169,7 +169,8 @@ class Lowering:
         if choice == XLA:
             return passes.plain(*arrays, op=op, pass_=self.pass_)
         # Where two hints name the same key, the planner follows the first.
-        scatter = self.settings.scatter_hint() if is_gpu and self.pass_.gradients else ""
+        may_scatter = bool(self.pass_.gradients) != op.scatters_forward
+        scatter = self.settings.scatter_hint() if is_gpu and may_scatter else ""
         hint = " ".join(filter(None, [self.settings.hint, scatter, choice]))
         batch, deterministic = op.batch(self.types), is_gpu and self.is_deterministic
         log = [] if log is None else log

@@ -50,6 +50,8 @@ class Op(abc.ABC):
     other_checkpoint_names: ClassVar[tuple[str, ...]] = ()
     # The XLA form of such an op is left whole, for XLA to fuse with its neighbours.
     is_elementwise: ClassVar[bool] = False
+    # Whether the scatter is in the forward and tangent passes, instead of the backward pass.
+    scatters_forward: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

@@ -18,7 +18,8 @@ class Operand(NamedTuple):
       role: its name in the native calls.
       buffer: its axes after the batch as the kernels take them, such as `"Y*X G C/G"`, if those
         differ. The XLA form gets the same.
-      kind: the dtypes that it may have, as the name of their check.
+      kind: the dtypes that it may have, as the name of their check. The function converts
+        `"numbers"` to floats before it applies the op.
       has_gradient: false for floats that are rounded.
       is_logits: true for weights that the op puts through a softmax.
     """
@@ -27,7 +28,7 @@ class Operand(NamedTuple):
     axes: str
     role: str
     buffer: str | None = None
-    kind: Literal["data", "floats", "integers", "booleans"] = "floats"
+    kind: Literal["data", "floats", "numbers", "integers", "booleans"] = "floats"
     has_gradient: bool = True
     is_logits: bool = False
 
@@ -37,7 +38,7 @@ class Operand(NamedTuple):
 
     @property
     def is_differentiable(self) -> bool:
-        return self.has_gradient and self.kind in ("data", "floats")
+        return self.has_gradient and self.kind in ("data", "floats", "numbers")
 
     @property
     def is_linear(self) -> bool:

@@ -150,7 +150,7 @@ def _sample(op: Sample, buffers: Buffers, opset: int) -> jax.Array | None:
     # The grid is clamped to make it finite, which would change what a reflection reads.
     if op.padding not in ("zeros", "border") or not _has_grid_sample(buffers, opset):
         return None
-    if any(is_static(side) and side > _LONGEST_SIDE for side in op.image):
+    if op.method == "bspline" or any(is_static(n) and n > _LONGEST_SIDE for n in op.image):
         return None
     coordinates = buffers["coordinates"]
     coordinates, weights = _tame(coordinates, jnp.ones_like(coordinates[..., 0]), FAR)

@@ -1,6 +1,7 @@
-"""PyTorch's `grid_sample`, implemented with `sample`."""
+"""PyTorch's `grid_sample`, implemented with `sample`, and its `affine_grid`."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -56,6 +57,38 @@ def grid_sample(
     check.warn_if_coarse("grid", locations)
     run = tracing.jit(_grid_sample, "grid_sample", statics=5)
     return run(check, settings, method, padding_mode, bool(align_corners), x, locations)
+
+
+def affine_grid(
+    theta: ArrayLike, size: Sequence[int], align_corners: bool | None = False
+) -> jax.Array:
+    """`torch.nn.functional.affine_grid`: the grid with which `grid_sample` applies an affine map.
+
+    Args:
+      theta: `[B, 2, 3]` or `[B, 3, 4]`. It maps an output's (x, y, 1) or (x, y, z, 1) to the input.
+      size: the output's shape, `(B, C, Y, X)` or `(B, C, Z, Y, X)`.
+      align_corners: as in `grid_sample`.
+
+    Returns:
+      `[B, Y, X, 2]` or `[B, Z, Y, X, 3]`, in float32 unless `theta` is float64.
+    """
+    check = Checks("compat.affine_grid")
+    check.choice("align_corners", align_corners, (False, True, None))
+    if not isinstance(size, Sequence) or len(size) not in (4, 5):
+        check.fail("size", "be (B, C, Y, X) or (B, C, Z, Y, X)", repr(size))
+    batch, _, *image = (check.count("size", n, 0) if is_static(n) else n for n in size)
+    matrix, rank = jnp.asarray(check.floats("theta", theta)), len(image)
+    check.shape("theta", matrix, f"B {rank} {rank + 1}", {"B": batch})
+    matrix = jnp.expand_dims(matrix.astype(wide_dtype(matrix.dtype)), range(1, rank + 1))
+    # Sum the terms elementwise, since an accelerator's matrix product may round its operands.
+    grid = matrix[..., rank]
+    for axis, side in enumerate(image):
+        shape = [side if i == axis + 1 else 1 for i in range(rank + 2)]
+        length = jnp.asarray(side, matrix.dtype)
+        doubled = 2 * jax.lax.broadcasted_iota(matrix.dtype, shape, axis + 1) + 1 - length
+        position = doubled / (jnp.maximum(length - 1, 1) if align_corners else length)
+        grid += matrix[..., rank - 1 - axis] * position
+    return grid
 
 
 def _grid_sample(

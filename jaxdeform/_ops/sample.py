@@ -1,24 +1,26 @@
 """Sampling a sequence, an image or a volume at any coordinates."""
 
 import dataclasses
-import functools
 import math
-from typing import Literal
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdeform._core import tracing
 from jaxdeform._core.apply import apply
-from jaxdeform._core.caller import Attribute, Caller
-from jaxdeform._core.checks import Checks, Sizes, is_static
-from jaxdeform._core.op import Buffers, Shape, wide_dtype
+from jaxdeform._core.checks import Checks, Sizes
+from jaxdeform._core.op import Buffers, wide_dtype
 from jaxdeform._core.operands import Arguments, Operand, product_of, shape_of
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._core.sharding import Split
-from jaxdeform._sampling import geometry, plain
-from jaxdeform._sampling.calls import Sampling, SamplingOp
-from jaxdeform._sampling.geometry import IMAGE_AXES, INTERPOLANTS, PADDINGS, Method, Padding
+from jaxdeform._sampling import geometry, pixels
+from jaxdeform._sampling.calls import SamplingOp
+from jaxdeform._sampling.geometry import IMAGE_AXES, Method, Padding, Paddings
 
 
 def sample(
@@ -26,7 +28,8 @@ def sample(
     coordinates: ArrayLike,
     *,
     method: Method | Literal["bilinear"] = "linear",
-    padding: Padding = "zeros",
+    padding: Padding | Sequence[Padding] = "zeros",
+    fill_value: float = 0,
     implementation: Implementation = None,
     deterministic_grad: bool = False,
 ) -> jax.Array:
@@ -37,13 +40,17 @@ def sample(
     where `padding` extends `x` over all integers, and `method` gives `w`.
 
     Args:
-      x: `[..., *spatial, C]`, with `n` spatial axes: 1, 2 or 3.
-      coordinates: `[..., *points, n]`, in pixels and in axis order, with pixel centres at the
-        integers. There may be any number of point axes, or none.
-      method: `"linear"` (or `"bilinear"`); `"cubic"`, which is Keys' with A = -0.75; or
-        `"nearest"`, which rounds half to even and gives the coordinates a zero gradient.
+      x: `[..., *spatial, C]`, with `n` spatial axes: 1, 2 or 3. Under `"nearest"` it may be an
+        integer or boolean label map, whose values come back exactly.
+      coordinates: `[..., *points, n]`, floats or integers, in pixels and in axis order, with pixel
+        centres at the integers. There may be any number of point axes, or none.
+      method: `"linear"` (or `"bilinear"`); `"cubic"`, which is Keys' with A = -0.75; `"bspline"`,
+        the cubic B-spline with coefficients `x` (see `spline_coefficients`); or `"nearest"`, which
+        rounds half to even and gives the coordinates a zero gradient.
       padding: how the row `a b c d` goes on: `"zeros"`, `"border"` (`a a (a b c d) d d`),
-        `"reflect"` (`b a (a b c d) d c`) or `"mirror"` (`c b (a b c d) c b`).
+        `"reflect"` (`b a (a b c d) d c`), `"mirror"` (`c b (a b c d) c b`) or `"wrap"`
+        (`c d (a b c d) a b`). A tuple gives a rule for each axis.
+      fill_value: a static number, possibly NaN, that takes the place of 0 in `"zeros"`.
       implementation: `"native"`, `"xla"` for plain JAX, or `None` for native where it is loaded.
       deterministic_grad: whether gradients on a GPU have the same bits on every run.
 
@@ -52,23 +59,94 @@ def sample(
     """
     check = Checks("sample")
     settings = Settings.resolve(check, implementation, deterministic_grad)
-    method = check.method("method", method, tuple(INTERPOLANTS))
-    check.choice("padding", padding, tuple(PADDINGS))
-    data, positions = check.data("x", x), check.floats("coordinates", coordinates)
-    op = Sample.checked(check, data, positions, method, padding)
-    check.warn_if_coarse("coordinates", positions)
+    positions, method, rules = pixels.check_options(check, coordinates, method, padding)
+    if has_labels := method == "nearest" and _is_labels(x):
+        data = check.array("x", x, [jnp.integer, jnp.bool_], "an integer dtype")
+    elif _is_labels(x):
+        expected = 'have dtype float32, bfloat16, float16 or float64 unless method is "nearest"'
+        check.fail("x", expected, jnp.result_type(x), TypeError)
+    else:
+        data = check.data("x", x)
+    op = Sample.checked(check, data, positions, method, rules)
+    positions = op.float_coordinates(check, positions, data)
+    fill = _check_fill(check, fill_value, op, jnp.result_type(data))
+    if has_labels:
+        return tracing.jit(_sample_labels, "sample", 3)(op, settings, fill, data, positions)
+    if fill != 0:
+        return tracing.jit(_sample_with_fill, "sample", 3)(op, settings, fill, data, positions)
     return apply(op, settings, data, positions)
 
 
+def _is_labels(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and jnp.isdtype(x.dtype, ("bool", "integral"))
+
+
+def _check_fill(check: Checks, value: Any, op: "Sample", dtype: np.dtype) -> float:
+    if not isinstance(value, numbers.Real | np.bool_):
+        check.fail("fill_value", "be a static number", repr(value))
+    if value != 0 and "zeros" not in op.paddings:
+        check.fail("fill_value", 'be 0 unless some axis has the padding "zeros"', repr(value))
+    if jnp.issubdtype(dtype, jnp.floating):
+        # `jit` finds a NaN among its static arguments only if it is the very same object.
+        return math.nan if math.isnan(value) else float(value)
+    low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    if not math.isfinite(value) or int(value) != value or not low <= int(value) <= high:
+        check.fail("fill_value", f"be a value of x's dtype, {dtype}", repr(value))
+    return int(value)
+
+
+def _weight_outside(op: "Sample", coordinates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The total weight of each point's outside corners, and whether any of them has a weight."""
+    total = jnp.zeros_like(coordinates[..., :1])
+    is_touched = total != 0
+    for axis, (size, rule) in enumerate(zip(op.image, op.paddings, strict=True)):
+        if rule == "zeros":
+            outside = jnp.zeros_like(total)
+            for pixel, weight in geometry.taps(coordinates[..., axis : axis + 1], op.method):
+                is_outside = (pixel < 0) | (pixel >= jnp.asarray(size, pixel.dtype))
+                outside += jnp.where(is_outside, weight, 0)
+                is_touched |= is_outside & (weight != 0)
+            total += (1 - total) * outside
+    return total, is_touched
+
+
+def _sample_with_fill(
+    op: "Sample", settings: Settings, fill: float, x: jax.Array, coordinates: jax.Array
+) -> jax.Array:
+    """Adds the fill's term to the zero-padded samples, and rounds only the sum."""
+    wide = wide_dtype(x.dtype)
+    weight, is_touched = _weight_outside(op, coordinates.astype(wide))
+    if math.isfinite(fill):
+        term = fill * weight
+    else:  # It must neither meet a zero weight, nor reach the gradients of other points.
+        term = jnp.where(is_touched, fill * jax.lax.stop_gradient(weight), 0)
+    return (apply(op, settings, x.astype(wide), coordinates) + term).astype(x.dtype)
+
+
+def _sample_labels(
+    op: "Sample", settings: Settings, fill: int, x: jax.Array, coordinates: jax.Array
+) -> jax.Array:
+    """Samples 16 bits of each label at a time, which float32 holds exactly."""
+    # Rounding float64 coordinates to float32 could move them across a tie.
+    coordinates = jnp.round(coordinates).astype(jnp.float32)
+
+    def read(part: jax.Array) -> jax.Array:
+        return apply(op, settings, part.astype(jnp.float32), coordinates).astype(x.dtype)
+
+    if x.dtype.itemsize <= 2:
+        labels = read(x)
+    else:
+        top = 8 * x.dtype.itemsize - 16
+        labels = read(x >> top)
+        for shift in range(top - 16, -1, -16):
+            labels = labels << 16 | read(x >> shift & 0xFFFF)
+    # Labels have no NaN, so a NaN coordinate counts as outside.
+    is_outside = _weight_outside(op, coordinates)[1] | jnp.isnan(coordinates).any(-1, keepdims=True)
+    return jnp.where(is_outside, np.array(fill, x.dtype), labels)
+
+
 @dataclasses.dataclass(frozen=True)
-class Sample(SamplingOp):
-    """Each point is a query with one head and one sample."""
-
-    points: str
-    image: Shape
-    method: Method
-    padding: Padding
-
+class Sample(pixels.PixelOp, SamplingOp):
     name = "sample"
 
     @classmethod
@@ -78,28 +156,22 @@ class Sample(SamplingOp):
         x: jax.Array,
         coordinates: jax.Array,
         method: Method,
-        padding: Padding,
+        padding: Paddings,
         channels: str = "C",
     ) -> "Sample":
         """The op for these operands. With `channels=""`, `x` and the result have no such axis."""
-        rank = check.spatial_rank("coordinates", coordinates)
-        point_axes = coordinates.ndim - 1 - (x.ndim - rank - len(channels))
-        image, points = IMAGE_AXES[rank], " ".join(f"P{i}" for i in range(point_axes))
+        rank = coordinates.shape[-1]
+        image = IMAGE_AXES[rank]
+        points = pixels.point_axes(coordinates.ndim - 1 - (x.ndim - rank - len(channels)))
         rows = f"{product_of(image)} 1 {product_of(channels)}"
         declared = [
-            Operand("x", f"... {image} {channels}", "data", rows, "data"),
-            Operand(
-                *("coordinates", f"... {points} {rank}"),
-                *("coordinates", f"{product_of(points)} 1 1 {rank}"),
-                has_gradient=method != "nearest",
-            ),
+            Operand("x", f"... {image} {channels}", "data", rows, "numbers"),
+            pixels.coordinates_operand(points, rank, method),
         ]
         arguments = Arguments(check, declared)
         arguments.take(x=x, coordinates=coordinates)
         sides = shape_of(image, arguments.sizes)
-        check.rows("x", math.prod(sides))
-        if any(is_static(side) and side >= geometry.FAR for side in sides):
-            check.fail("x", "have sides below 2^30", x.shape)
+        pixels.check_image(check, "x", sides)
         return cls(arguments.operands, points, sides, method, padding)
 
     @property
@@ -107,45 +179,7 @@ class Sample(SamplingOp):
         return " ".join([self.points, *self.operands[0].example_axes[len(self.image) :]])
 
     def plain(self, buffers: Buffers) -> jax.Array:
-        def find(coordinates: jax.Array) -> list[geometry.Corner]:
-            positions = jnp.unstack(coordinates.astype(wide_dtype(data.dtype)), axis=-1)
-            return geometry.corners(positions, self.image, self.method, self.padding)
-
-        data, coordinates = buffers["data"], buffers["coordinates"]
-        if self._corners > 8:  # A gather for each would be slow to compile.
-            return plain.map_heads(
-                lambda rows, some: plain.sum_of_samples(rows, find(some), 1),
-                data,
-                [coordinates],
-                self._corners,
-            )
-
-        @jax.checkpoint
-        def interpolate(data: jax.Array, coordinates: jax.Array) -> jax.Array:
-            rows = data.astype(wide_dtype(data.dtype))
-            terms = (
-                jnp.where(
-                    row[..., None] < 0, 0, plain.take_rows(rows, jnp.maximum(row, 0), inside=True)
-                )
-                * weight[..., None]
-                for row, weight in find(coordinates)
-            )
-            return functools.reduce(jnp.add, terms)
-
-        return interpolate(data, coordinates)
-
-    @property
-    def _corners(self) -> int:
-        return len(INTERPOLANTS[self.method].taps) ** len(self.image)
+        return self.interpolate(buffers["data"], buffers["coordinates"])
 
     def splits(self, sizes: Sizes) -> list[Split]:
         return [Split(axis) for axis in self.result_axes.split()]
-
-    def sampling(self, caller: Caller, buffers: Buffers) -> Sampling:
-        attributes: dict[str, Attribute] = {
-            "image": self.image,
-            "method": self.method,
-            "padding": self.padding,
-        }
-        points = buffers["coordinates"].shape[-4]
-        return Sampling(caller, buffers, attributes, points, points, self._corners)

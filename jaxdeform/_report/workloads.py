@@ -94,6 +94,25 @@ def sample(shape: tuple[int, ...]) -> Workload:
     return Workload(jd.sample, [_normal(*shape), coordinates], (1,))
 
 
+def splat(shape: tuple[int, ...]) -> Workload:
+    return dataclasses.replace(sample(shape), op=functools.partial(jd.splat, shape=shape[:-1]))
+
+
+def local_correlation(shape: tuple[int, ...], radius: int) -> Workload:
+    offsets = _grid([2 * radius + 1] * 2).reshape(-1, 2).astype(np.float32) - radius
+    coordinates = _near(_grid(shape[1:-1]), *shape[:-1], 2)[..., None, :] + offsets
+    return Workload(jd.local_correlation, [*_normal(2, *shape), coordinates], (2,))
+
+
+def roi_align(shape: tuple[int, ...], boxes: int) -> Workload:
+    """Each bin is two pixels wide and high, so a box's samples all have its corner's fraction."""
+    starts = _near(np.random.default_rng(0).random((boxes, 2)) * shape[2:0:-1], shape[0], boxes, 2)
+    corners = np.concatenate([starts - 7, starts + 7], -1)
+    return Workload(
+        functools.partial(jd.roi_align, output_size=7), [_normal(*shape), corners], (1,)
+    )
+
+
 def quadtree(keys: int, selected: int, *, score: bool) -> Workload:
     parents, heads = keys // 4, 8
     index = np.random.default_rng(0).integers(0, keys, (2, parents, selected, heads), np.int32)
@@ -114,6 +133,9 @@ SMALL: dict[str, Callable[[], Workload]] = {
     "deform_conv": lambda: window((2, 5, 6, 16), 2, conv=True, precision="highest"),
     "deform_aggregate": lambda: window((2, 5, 6, 16), 2, conv=False),
     "sample": lambda: sample((2, 3, 4, 5, 3)),
+    "splat": lambda: splat((2, 5, 6, 3)),
+    "local_correlation": lambda: local_correlation((2, 5, 6, 16), 1),
+    "roi_align": lambda: roi_align((2, 9, 12, 8), 3),
     "quadtree_score": lambda: quadtree(20, 3, score=True),
     "quadtree_aggregate": lambda: quadtree(20, 3, score=False),
     "prelu": lambda: prelu((2, 40, 24)),
@@ -130,6 +152,9 @@ STANDARD: dict[str, Callable[[], Workload]] = {
     "aggregate-internimage": lambda: window((8, 56, 56, 64), 4, conv=False),
     "sample-image": lambda: sample((2, 256, 256, 3)),
     "sample-features": lambda: sample((2, 128, 128, 64)),
+    "local-correlation": lambda: local_correlation((1, 68, 120, 256), 4),
+    "roi-align": lambda: roi_align((2, 200, 336, 256), 256),
+    "splat-image": lambda: splat((2, 256, 256, 3)),
     "conv-resnet": lambda: window((2, 50, 84, 256), 1, conv=True),
     "quadtree-score": lambda: quadtree(60 * 80, 64, score=True),
     "prelu-nhwc": lambda: prelu((32, 56, 56, 64)),

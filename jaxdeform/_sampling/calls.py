@@ -21,6 +21,8 @@ class Sampling:
       vectors: the number of vectors in the result, for each example and head.
       samples: the number of weights, likewise.
       corners: the number of rows that a sample reads.
+      serves: the pass that the targets are named after, for an op whose passes use the kernels in
+        other roles.
     """
 
     caller: Caller
@@ -29,28 +31,26 @@ class Sampling:
     vectors: int
     samples: int
     corners: int = 1
+    serves: Direction | None = None
 
     def gather(self, tangents: Buffers | None = None) -> jax.Array:
         """The product; or, given the `tangents` of some buffers, its tangent."""
         operands = {**self.buffers, **as_tangents(tangents or {})}
-        results = {"output": self.caller.empty(self.buffers["data"].dtype, *self._vector_axes)}
-        direction: Direction = "tangent" if tangents else "forward"
+        data = self.buffers["data"]
+        results = {"output": self.caller.empty(data.dtype, self.vectors, *data.shape[-2:])}
+        direction = self.serves or ("tangent" if tangents else "forward")
         return self.caller.call(direction, operands, results, **self.attributes)["output"]
 
     def gradients(
         self, cotangent: jax.Array, wanted: Types, sums: jax.Array | None = None
     ) -> Buffers:
         """The gradients of the `wanted` buffers. A GPU can add the data's to wide `sums`."""
-        operands = {**self.buffers, "cotangent": self.caller.merge(cotangent, *self._vector_axes)}
+        row = {**wanted, **self.buffers}["data"].shape[-2:]
+        operands = {**self.buffers, "cotangent": self.caller.merge(cotangent, self.vectors, *row)}
         if sums is not None:
             operands["data_grad"] = sums
-        return call_backward(
-            self.caller, operands, wanted, self.attributes, self.samples, self.corners
-        )
-
-    @property
-    def _vector_axes(self) -> tuple[int, ...]:
-        return (self.vectors, *self.buffers["data"].shape[-2:])
+        sizes, direction = (self.samples, self.corners), self.serves or "backward"
+        return call_backward(self.caller, operands, wanted, self.attributes, *sizes, direction)
 
 
 def call_backward(
@@ -60,11 +60,12 @@ def call_backward(
     attributes: Mapping[str, Attribute],
     samples: int,
     corners: int = 1,
+    direction: Direction = "backward",
 ) -> Buffers:
-    """Calls a sampling op's backward target, with a workspace if its plan needs one."""
+    """Calls a sampling op's dot and scatter, with a workspace if its plan needs one."""
     results = {f"{role}_grad": x for role, x in wanted.items()}
     attributes = {**attributes, **({"deterministic": True} if caller.deterministic else {})}
-    call = Call(caller, "backward", operands, results, attributes)
+    call = Call(caller, direction, operands, results, attributes)
     if caller.backend.is_gpu and 0 not in (shape := _workspace_shape(call, samples, corners)):
         # The workspace has the batch axes too, so XLA shards it together with the other buffers.
         workspace = caller.empty(jnp.uint8, *shape)
@@ -75,7 +76,8 @@ def call_backward(
 
 def _workspace_shape(call: Call, samples: int, corners: int) -> tuple[int, ...]:
     """The axes of each example's bytes of workspace, so that any shard of the batch has enough."""
-    caller, data = call.caller, call.operands["data"]
+    caller = call.caller
+    data = call.operands["data"] if "data" in call.operands else call.results["data_grad"]
     shapes = [
         x.shape[len(caller.batch) :] for x in (*call.operands.values(), *call.results.values())
     ]

@@ -1,5 +1,7 @@
 """The separable sampler of `kernels/sampler.h`, in plain JAX."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,8 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxdeform._core.checks import is_static
 
-Method = Literal["nearest", "linear", "cubic"]
-Padding = Literal["zeros", "border", "reflect", "mirror"]
+Method = Literal["nearest", "linear", "cubic", "bspline"]
+Padding = Literal["zeros", "border", "reflect", "mirror", "wrap"]
+Paddings = Padding | tuple[Padding, ...]  # One for all axes, or one for each.
 
 FAR = 2**30  # Coordinates are clamped to this many pixels, so a side must be shorter.
 
@@ -52,6 +55,11 @@ def _keys_cubic(t: jax.Array, a: float = -0.75) -> list[jax.Array]:
     return [outer(t), middle(t), middle(1 - t), outer(1 - t)]
 
 
+def _cubic_bspline(t: jax.Array) -> list[jax.Array]:
+    outer, middle = (lambda u: (1 - u) ** 3 / 6), (lambda u: (u / 2 - 1) * u**2 + 2 / 3)
+    return [outer(t), middle(t), middle(1 - t), outer(1 - t)]
+
+
 def _one_unless_nan(t: jax.Array) -> list[jax.Array]:
     return [jnp.where(jnp.isnan(t), jnp.nan, jnp.ones_like(t))]
 
@@ -60,6 +68,7 @@ INTERPOLANTS: dict[Method, Interpolant] = {
     "nearest": Interpolant(jnp.round, range(1), _one_unless_nan),
     "linear": Interpolant(jnp.floor, range(2), lambda t: [1 - t, t]),
     "cubic": Interpolant(jnp.floor, range(-1, 3), _keys_cubic),
+    "bspline": Interpolant(jnp.floor, range(-1, 3), _cubic_bspline),
 }
 
 
@@ -69,20 +78,58 @@ def _reflect(pixel: jax.Array, size: ArrayLike, edge_repeats: int) -> jax.Array:
     return jnp.where(pixel < size, pixel, period - pixel - edge_repeats)
 
 
+def _wrap(pixel: jax.Array, size: ArrayLike) -> jax.Array:
+    _, folded = divide(jnp.where(pixel < 0, -pixel - 1, pixel), size)
+    return jnp.where(pixel < 0, size - 1 - folded, folded)
+
+
 # Each padding maps a pixel index to the index that is read. One still out of bounds reads zero.
 PADDINGS: dict[Padding, Callable[[jax.Array, ArrayLike], jax.Array]] = {
     "zeros": lambda pixel, size: pixel,
     "border": lambda pixel, size: jnp.clip(pixel, 0, size - 1),
     "reflect": lambda pixel, size: _reflect(pixel, size, 1),
     "mirror": lambda pixel, size: _reflect(pixel, size, 0),
+    "wrap": _wrap,
 }
+
+
+def for_each_axis(padding: Paddings, rank: int) -> tuple[Padding, ...]:
+    return (padding,) * rank if isinstance(padding, str) else padding
+
+
+def period(padding: Padding, size: int) -> int | None:
+    """After how many pixels the padded axis repeats, if it does."""
+    pixels = {"reflect": 2 * size, "mirror": 2 * size - 2, "wrap": size}.get(padding)
+    return None if pixels is None else jax.core.max_dim(pixels, 1)
+
+
+def _anchor_and_weights(position: jax.Array, method: Method) -> tuple[jax.Array, list[jax.Array]]:
+    bounded = jnp.where(jnp.abs(position) > FAR, jnp.sign(position) * FAR, position)
+    whole = INTERPOLANTS[method].anchor(bounded)
+    return whole, INTERPOLANTS[method].weights(bounded - whole)
+
+
+def taps(position: jax.Array, method: Method) -> list[tuple[jax.Array, jax.Array]]:
+    """The pixels that a position reads along one axis, as floats and unpadded, with weights."""
+    whole, weights = _anchor_and_weights(position, method)
+    return [(whole + tap, w) for tap, w in zip(INTERPOLANTS[method].taps, weights, strict=True)]
+
+
+def corners_as_samples(coordinates: jax.Array, method: Method) -> tuple[jax.Array, jax.Array]:
+    """Writes samples `[..., K, n]` as `"nearest"` ones `[..., corners * K, n]`, with weights."""
+    by_axis = [taps(position, method) for position in jnp.unstack(coordinates, axis=-1)]
+    product = list(itertools.product(*by_axis))
+    return (
+        jnp.concatenate([jnp.stack([pixel for pixel, _ in corner], -1) for corner in product], -2),
+        jnp.concatenate([math.prod(weight for _, weight in corner) for corner in product], -1),
+    )
 
 
 def corners(
     positions: Sequence[jax.Array],
     sizes: Sequence[ArrayLike],
     method: Method = "linear",
-    padding: Padding = "zeros",
+    padding: Paddings = "zeros",
     *,
     start: ArrayLike = 0,
     origins: Sequence[ArrayLike] = (0, 0, 0),
@@ -95,15 +142,17 @@ def corners(
     interpolant = INTERPOLANTS[method]
     sizes = [size if is_static(size) else jnp.asarray(size, jnp.int32) for size in sizes]
     product: list[tuple[ArrayLike, ArrayLike, ArrayLike]] = [(0, True, 1)]
-    for position, size, origin in zip(positions, sizes, origins, strict=False):
+    rules = for_each_axis(padding, len(sizes))
+    for position, size, origin, rule in zip(positions, sizes, origins, rules, strict=False):
         if jnp.issubdtype(position.dtype, jnp.integer):
             anchor, weights, is_number = position, [jnp.asarray(1.0)], jnp.array(True)
         else:
-            bounded = jnp.where(jnp.abs(position) > FAR, jnp.sign(position) * FAR, position)
-            whole, is_number = interpolant.anchor(bounded), ~jnp.isnan(position)
+            (whole, weights), is_number = (
+                _anchor_and_weights(position, method),
+                ~jnp.isnan(position),
+            )
             anchor = jnp.where(is_number, whole, 0).astype(jnp.int32) + origin
-            weights = interpolant.weights(bounded - whole)
-        pixels = [PADDINGS[padding](anchor + tap, size) for tap in interpolant.taps]
+        pixels = [PADDINGS[rule](anchor + tap, size) for tap in interpolant.taps]
         product = [
             (row * size + pixel, inside & is_number & (pixel >= 0) & (pixel < size), total * weight)
             for row, inside, total in product

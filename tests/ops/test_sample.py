@@ -12,8 +12,8 @@ import jaxdeform as jd
 from tests.support import cases, harness
 from tests.support.harness import assert_close, check, evaluate
 
-each_method = pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
-each_padding = pytest.mark.parametrize("padding", ["zeros", "border", "reflect", "mirror"])
+each_method = pytest.mark.parametrize("method", ["nearest", "linear", "cubic", "bspline"])
+each_padding = pytest.mark.parametrize("padding", ["zeros", "border", "reflect", "mirror", "wrap"])
 each_image = pytest.mark.parametrize("image", [(6,), (5, 4), (3, 5, 4)], ids=str)
 ROW = np.float32([10, 30, 70, 150])[:, None]
 
@@ -45,13 +45,14 @@ def test_the_derivative_at_a_pixel_is_the_one_from_the_right(implementation):
     assert slopes == [0, 10, 10, 20, 40, 80, -150, -150, 0]
 
 
-@each_method
+@pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
 def test_how_each_padding_continues_the_row(method, implementation):
     expected = {
         "zeros": [0, 0, 10, 30, 70, 150, 0, 0],
         "border": [10, 10, 10, 30, 70, 150, 150, 150],
         "reflect": [30, 10, 10, 30, 70, 150, 150, 70],
         "mirror": [70, 30, 10, 30, 70, 150, 70, 30],
+        "wrap": [70, 150, 10, 30, 70, 150, 10, 30],
     }
     for padding, row in expected.items():
         assert along_row(range(-2, 6), implementation, method=method, padding=padding)[0] == row
@@ -71,6 +72,7 @@ def test_far_coordinates_are_outside_or_clamp(method, implementation):
     np.testing.assert_allclose([values, slopes], [[10] * 4 + [150] * 4, [0] * 8], atol=1e-4)
 
 
+@pytest.mark.matrix
 @each_method
 @each_padding
 @each_image
@@ -132,3 +134,87 @@ def test_agrees_with_map_coordinates(padding, mode, implementation):
     expected = map_coordinates(x[..., 0], list(np.moveaxis(coordinates, -1, 0)), 1, mode)
     result = jd.sample(x, coordinates, padding=padding, implementation=implementation)
     assert_close(result[..., 0], expected)
+
+
+@pytest.mark.parametrize("padding", [("wrap", "zeros", "mirror"), ("border", "reflect", "wrap")])
+def test_a_padding_for_each_axis(padding, implementation):
+    case = cases.sample(image=(3, 5, 4), points=(60,), padding=padding, reach=6)
+    check(case, implementation)
+
+
+@pytest.mark.matrix
+@each_method
+@pytest.mark.parametrize("padding", ["zeros", ("zeros", "wrap")], ids=str)
+def test_fill_value_is_a_constant_under_the_zero_padded_image(method, padding, implementation):
+    """The weights sum to one, so `sample(x, fill) = sample(x - fill, 0) + fill`."""
+    case = cases.sample(points=(50,), method=method, padding=padding)
+    result, gradients = case.put(0, case.operands[0] - np.float32(2.5)).expected
+    run = harness.both_passes(case, fill_value=2.5, implementation=implementation)
+    actual, actual_gradients = jax.jit(run)(case.cotangent, *case.operands)
+    assert_close(actual, result + 2.5)
+    jax.tree.map(assert_close, actual_gradients, gradients)
+
+
+@pytest.mark.parametrize("fill", [np.nan, -np.inf])
+def test_a_fill_of_weight_zero_adds_nothing(fill, implementation):
+    values, slopes = along_row([-0.5, 0, 1.5, 3, 3.25, np.inf], implementation, fill_value=fill)
+    np.testing.assert_array_equal(values, [fill, 10, 50, 150, fill, fill])
+    assert slopes[1:3] == [20, 40]
+    at_pixels = along_row(range(4), implementation, fill_value=fill, method="cubic")[0]
+    assert at_pixels == [10, 30, 70, 150]
+
+
+def test_a_fill_is_summed_before_it_is_rounded(implementation):
+    x, point = jnp.bfloat16([[255]]), np.float32([[0.4375]])
+    result = jd.sample(x, point, fill_value=-328, implementation=implementation)
+    assert result.dtype == jnp.bfloat16 and result.item() == 255 * 0.5625 - 328 * 0.4375
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_labels_come_back_exactly(dtype, implementation, x64):
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    x = np.random.default_rng(0).integers(low, high, (3, 4, 2), dtype, endpoint=True)
+    x[0, 0] = low, high
+    points = np.float64([[0.4, -0.5], [1.5, 2.5 + 1e-12], [0.5, 5], [-0.6, 1], [1, np.nan]])
+    options = {"padding": ("zeros", "wrap"), "fill_value": high, "implementation": implementation}
+    with harness.strict_promotion():
+        result = jd.sample(x, points, method="nearest", **options)
+    assert result.dtype == dtype
+    np.testing.assert_array_equal(result[:3], x[[0, 2, 0], [0, 3, 1]])
+    np.testing.assert_array_equal(result[3:], np.full((2, 2), high, dtype))
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"),
+    [("zeros", [0, 70, 0, 0]), ("border", [10, 70, 150, 10]), ("wrap", [150, 70, 30, 150])],
+)
+def test_integer_coordinates_are_exact(padding, expected, implementation):
+    points = np.int32([-1, 2, 2**30 + 1, -(2**30) - 1])[:, None]
+    with harness.strict_promotion():
+        result = jd.sample(ROW, points, padding=padding, implementation=implementation)
+    assert result[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "changes"),
+    [
+        (ValueError, "padding must be one rule, or one for each of 1", {"padding": ("wrap",) * 2}),
+        (ValueError, "padding must be one of", {"padding": ("periodic",)}),
+        (ValueError, "fill_value must be 0 unless", {"padding": "wrap", "fill_value": np.nan}),
+        (ValueError, "fill_value must be a static number", {"fill_value": jnp.ones(())}),
+        (TypeError, 'x must .* unless method is "nearest"', {"x": np.int32(ROW)}),
+        (
+            ValueError,
+            "fill_value must be a value of x's dtype, uint8",
+            {"x": np.uint8(ROW), "method": "nearest", "fill_value": -1},
+        ),
+        (
+            TypeError,
+            "coordinates must be floats where",
+            {"x": np.broadcast_to(ROW[0], (2**24 + 9, 1)), "coordinates": np.int32([1])},
+        ),
+    ],
+)
+def test_bad_options_are_named(error, message, changes):
+    with pytest.raises(error, match=f"sample: {message}"):
+        jd.sample(**{"x": ROW, "coordinates": np.float32([1]), **changes})

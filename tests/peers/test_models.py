@@ -23,7 +23,6 @@ from transformers.models.rf_detr import modeling_rf_detr as rf_detr
 from transformers.models.rt_detr import modeling_rt_detr as rt_detr
 from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr_v2
 
-from examples import recipes
 from examples.encoder import Encoder
 from jaxdeform import layers, pyramid
 from tests.peers.compare import assert_goes_back, perturbed, tensor
@@ -235,15 +234,13 @@ def test_a_modulated_pack_in_bfloat16(through_file, tmp_path):
     assert_close(ours(x.transpose(0, 2, 3, 1)), expected.transpose(0, 2, 3, 1))
 
 
-def test_mask_rcnns_pooler_is_the_recipe_on_shifted_boxes():
+def test_mask_rcnns_pooler_is_not_aligned():
     x, scale = Draw(0, ()).normal(3, 10, 14), 1 / 8
     # The second box is smaller than a pixel of the map, and the third leaves the image.
     boxes = np.float32([[11, 7, 83, 58], [30, 41, 33, 46], [70, 50, 130, 95]])
     pooler = torchvision.ops.MultiScaleRoIAlign(["0"], output_size=(3, 2), sampling_ratio=2)
     expected = pooler({"0": tensor(x[None])}, [tensor(boxes)], [(80, 112)])
-    starts, ends = np.split(boxes, 2, axis=1)
-    shifted = np.hstack([starts, np.maximum(ends, starts + 1 / scale)]) + 0.5 / scale
-    actual = recipes.roi_align(x.transpose(1, 2, 0), shifted, (3, 2), spatial_scale=scale)
+    actual = jd.roi_align(x.transpose(1, 2, 0), boxes, (3, 2), spatial_scale=scale, aligned=False)
     assert_close(actual, expected.detach().numpy().transpose(0, 2, 3, 1))
 
 

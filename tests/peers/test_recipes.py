@@ -1,29 +1,20 @@
-"""examples/recipes.py against torchvision, and against the same sums over torch's grid_sample."""
-
-import itertools
+"""examples/recipes.py against the same sums over torch's grid_sample."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-import torchvision
 from flax import nnx
 
 import jaxdeform as jd
 from examples import recipes
 from tests.layers.examples import SHAPES, perturb
-from tests.peers.compare import assert_agree, tensor
+from tests.peers.compare import assert_agree
 from tests.support.cases import Draw
 from tests.support.harness import assert_close
 
 DRAW = Draw(0, ())
-IMAGE = DRAW.normal(9, 13, 3)
-# Inside, across each border, and under a pixel wide.
-BOXES = np.float32(
-    [[3.1, 2.3, 20.2, 13.4], [-5.3, -4.1, 9.2, 7.7], [15.1, 9.3, 31.6, 23.9], [6.1, 5.2, 6.9, 9.8]]
-)
-POOLING = {"spatial_scale": 0.5, "sampling_ratio": 2}
 
 
 def choosing(function):
@@ -32,54 +23,6 @@ def choosing(function):
             return function(*arrays)
 
     return run
-
-
-def their_roi_align(x, boxes, size):
-    pooled = torchvision.ops.roi_align(
-        x.permute(2, 0, 1)[None], [boxes], size, aligned=True, **POOLING
-    )
-    return pooled.permute(0, 2, 3, 1)
-
-
-def test_roi_align(implementation):
-    ours = choosing(lambda x: recipes.roi_align(x, jnp.asarray(BOXES), (3, 4), **POOLING))
-    boxes = tensor(BOXES).detach()
-    assert_agree(ours, lambda x: their_roi_align(x, boxes, (3, 4)), [IMAGE], implementation)
-
-
-def test_deformable_roi_pooling_is_roi_align_on_each_moved_bin():
-    offsets = 2 * DRAW.normal(4, 3, 4, 2)
-    sizes, bins = BOXES[:, 2:] - BOXES[:, :2], []
-    for row, column in itertools.product(range(3), range(4)):
-        start = BOXES[:, :2] + sizes * ([column / 4, row / 3] + 0.1 * offsets[:, row, column, ::-1])
-        moved = tensor(np.concatenate([start, start + sizes / [4, 3]], 1))
-        bins.append(their_roi_align(tensor(IMAGE), moved, 1).detach().numpy())
-    actual = recipes.roi_align(IMAGE, BOXES, (3, 4), offsets=offsets, **POOLING)
-    assert_close(actual, np.stack(bins, 1).reshape(4, 3, 4, 3))
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [
-        ("boxes", (4, 5)),  # torchvision's layout, whose 20 numbers would also make five boxes.
-        ("boxes", (2, 2, 4)),
-        ("x", (4, 9, 13, 3)),  # As many images as boxes, which `sample` would pair up.
-        ("offsets", (4, 1, 4, 2)),
-        ("offsets", (4, 2, 3, 4)),  # mmcv's layout.
-    ],
-    ids=str,
-)
-def test_roi_align_refuses_other_layouts(name, shape):
-    arguments = {"x": IMAGE, "boxes": BOXES, name: np.ones(shape, np.float32)}
-    with pytest.raises(ValueError, match=f"roi_align: {name} must have shape"):
-        recipes.roi_align(output_size=(3, 4), **arguments)
-
-
-def test_a_nan_box_pools_nan():
-    boxes = BOXES.copy()
-    boxes[0, 2] = np.nan
-    pooled = recipes.roi_align(IMAGE, boxes, (3, 4), **POOLING)
-    assert np.isnan(pooled[0]).all() and np.isfinite(pooled[1:]).all()
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -43,7 +43,9 @@ class Case:
     def astype(self, data, others=None, coordinates=None):
         case = self
         for i in self.floats:
-            is_data = i == self.data or self.op == "quadtree_score"
+            is_data = i == self.data or (
+                i == 0 and self.op in ("quadtree_score", "local_correlation")
+            )
             is_place = i == self.coordinates or (self.op, i) == ("fused_deform_attention", 1)
             dtype = data if is_data else coordinates if is_place else others
             case = case.put(i, self.operands[i].astype(dtype or self.operands[i].dtype))
@@ -270,6 +272,52 @@ def sample(
     )
 
 
+def splat(batch=(2,), *, image=(5, 7), method="linear", padding="zeros", **sizes):
+    """Its `shape` follows the operands, whose batch a transformation may have changed."""
+    case, options = sample(batch, image=image, **sizes), {"method": method, "padding": padding}
+    x, coordinates = case.operands
+    values = Draw(1, ()).normal(*coordinates.shape[:-1], x.shape[-1])
+    axes = values.ndim - len(batch)
+
+    def function(values, coordinates, **common):
+        return jd.splat(values, coordinates, (*values.shape[:-axes], *image), **options, **common)
+
+    expected = functools.partial(oracle.splat, image=image, **options)
+    return Case("splat", function, expected, (values, coordinates), batch, coordinates=1)
+
+
+def correlation(
+    batch=(2,), *, points=(4, 3), queries=None, samples=6, method="linear", padding="zeros", **sizes
+):
+    points = points if queries is None else (queries,)
+    x, coordinates = sample(batch, points=(*points, samples), **sizes).operands
+    options = {"method": method, "padding": padding}
+    return Case(
+        "local_correlation",
+        functools.partial(jd.local_correlation, **options),
+        functools.partial(oracle.local_correlation, **options),
+        (Draw(1, batch).normal(*points, x.shape[-1]), x, coordinates),
+        batch,
+        data=1,
+        coordinates=2,
+    )
+
+
+def roi_align(batch=(2,), *, image=(5, 7), queries=3, heads=1, channels=8, bins=(2, 4), seed=0):
+    """Boxes start at odd 32nds of a pixel and all else is 16ths, so no sample is on a kink."""
+    draw = Draw(seed, batch)
+    start = draw.between_pixels(-3, 8, queries, 2)
+    boxes = np.concatenate([start, start + 2 * draw.integers(1, 5, queries, 2)], -1, dtype="f4")
+    offsets = np.float32(draw.integers(-2, 3, queries, *bins, 2) / 2)
+
+    def function(x, boxes, offsets, **common):
+        return jd.roi_align(x, boxes, bins, spatial_scale=0.5, offsets=offsets, gamma=0.5, **common)
+
+    expected = functools.partial(oracle.roi_align, ratio=2, scale=0.5, gamma=0.5)
+    operands = draw.normal(*image, heads * channels), boxes, offsets
+    return Case("roi_align", function, expected, operands, batch, coordinates=1)
+
+
 def prelu(batch=(2,), *, axes=(3, 8, 20), axis=-2, slope=None, seed=0):
     draw = Draw(seed, batch)
     x = draw.normal(*axes)
@@ -330,6 +378,9 @@ OPS = {
     "quadtree_score": score,
     "quadtree_aggregate": gather,
     "sample": sample,
+    "splat": splat,
+    "local_correlation": correlation,
+    "roi_align": roi_align,
     "prelu": prelu,
 }
 
@@ -355,6 +406,7 @@ SAMPLERS = {
     "sample_3d": functools.partial(sample, image=(3, 4, 5)),
     "sample_nearest": functools.partial(sample, method="nearest", padding="border"),
     "sample_cubic": functools.partial(sample, method="cubic", padding="border"),
+    "sample_bspline": functools.partial(sample, method="bspline", padding=("wrap", "zeros")),
 }
 
 

@@ -5,7 +5,6 @@ Each oracle returns the result, and a function from its cotangent to the operand
 A gradient that may be anything, because a coordinate is NaN, is NaN.
 """
 
-import functools
 import itertools
 
 import numpy as np
@@ -34,10 +33,16 @@ def keys_cubic(distance):
     return np.select(pieces, [near(d), far(d)]), slope
 
 
+def bspline(distance):
+    """The cubic B-spline as a sum of truncated powers, and its derivative."""
+    shifted = np.maximum(2 - np.abs(distance)[..., None] - np.arange(2), 0)
+    return shifted**3 @ [1, -4] / 6, shifted**2 @ [1, -4] / -2 * np.sign(distance)
+
+
 def padded(position, size, *, method, padding, margin=64):
     """`jd.sample`'s profile: over an axis that NumPy has padded, folded back onto its pixels."""
     mode = {"zeros": "constant", "border": "edge", "reflect": "symmetric", "mirror": "reflect"}
-    fold = np.pad(np.eye(size), [(margin, margin), (0, 0)], mode[padding])
+    fold = np.pad(np.eye(size), [(margin, margin), (0, 0)], mode.get(padding, padding))
     is_number = ~np.isnan(position)
     assert padding in ("zeros", "border") or (np.abs(position[is_number]) < margin - 2).all()
     position = np.clip(np.nan_to_num(position), 2 - margin, size + margin - 3) + margin
@@ -46,7 +51,8 @@ def padded(position, size, *, method, padding, margin=64):
     elif method == "nearest":
         weights = one_hot(np.rint(position), len(fold))  # The margin is even, so ties stay put.
     else:
-        weights = keys_cubic(position[..., None] - np.arange(len(fold)))
+        kernel = {"cubic": keys_cubic, "bspline": bspline}[method]
+        weights = kernel(position[..., None] - np.arange(len(fold)))
     return [w @ fold * is_number[..., None] for w in weights]
 
 
@@ -70,16 +76,56 @@ def interpolate(image, positions, profile=tent):
     return read(weights) + poison[..., None], pull_back
 
 
-def sample(x, coordinates, **options):
+def sample(x, coordinates, *, method, padding):
     rank, points = coordinates.shape[-1], int(np.prod(coordinates.shape[:-1]))
     positions = list(coordinates.reshape(points, rank).T[..., None, None])
-    values, pull = interpolate(x[..., None, :], positions, functools.partial(padded, **options))
+    rules = iter([padding] * rank if isinstance(padding, str) else padding)
+    values, pull = interpolate(
+        x[..., None, :], positions, lambda *axis: padded(*axis, method=method, padding=next(rules))
+    )
 
     def pull_back(g):
         d_x, *d_positions = pull(g.reshape(values.shape))
         return d_x.reshape(x.shape), np.stack(d_positions, -1).reshape(coordinates.shape)
 
     return values.reshape(*coordinates.shape[:-1], x.shape[-1]), pull_back
+
+
+def splat(values, coordinates, *, image, **options):
+    blank = np.zeros((*image, values.shape[-1]))
+
+    def pull_back(g):
+        read, pull = sample(g, coordinates, **options)
+        return read, pull(values)[1]
+
+    return sample(blank, coordinates, **options)[1](values)[0], pull_back
+
+
+def local_correlation(query, x, coordinates, **options):
+    samples, pull = sample(x, coordinates, **options)
+
+    def pull_back(g):
+        return (g[..., None] * samples).sum(-2), *pull(g[..., None] * query[..., None, :])
+
+    return (samples * query[..., None, :]).sum(-1), pull_back
+
+
+def roi_align(x, boxes, offsets, *, ratio, scale, gamma):
+    """With `aligned=True`. Points are `[R, rows, columns, samples, 2]`."""
+    low, high = (scale * boxes[:, None, None, None, order] - 0.5 for order in ([1, 0], [3, 2]))
+    bins = np.moveaxis(np.indices(offsets.shape[1:3]), 0, -1)[:, :, None]
+    steps = (np.indices((ratio, ratio)).reshape(2, -1).T + 0.5) / ratio
+    fraction = (bins + steps) / offsets.shape[1:3] + gamma * offsets[..., None, :]
+    points = low + fraction * (high - low)
+    weight = ~((points < -1) | (points > x.shape[:2])).any(-1, keepdims=True) / ratio**2
+    samples, pull = sample(x, points, method="linear", padding="border")
+
+    def pull_back(g):
+        d_x, d_points = pull(weight * g[..., None, :])
+        ends = [(d_points * share).sum((1, 2, 3))[:, ::-1] for share in (1 - fraction, fraction)]
+        return d_x, scale * np.concatenate(ends, -1), gamma * (d_points * (high - low)).sum(-2)
+
+    return (weight * samples).sum(-2), pull_back
 
 
 def attention(value, locations, weights, mask=None, *, shapes, starts, points, rule):

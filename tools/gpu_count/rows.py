@@ -109,6 +109,31 @@ def _sample(name: str, dtype: Any, local: bool, channels: int | None = None) -> 
     return Row(workload, case, 1, 1, has_yardstick=channels <= 4 and dtype == jnp.float32)
 
 
+def _splat(name: str, dtype: Any, local: bool) -> Row:
+    def case() -> cases.Case:
+        channels = WORKLOADS[name].keywords["shape"][-1]
+        return cases.splat(image=(13, 19), points=(13, 19), channels=channels).astype(dtype)
+
+    return Row(functools.partial(WORKLOADS[name], dtype, local), case, 1, 1)
+
+
+def _correlation(name: str, dtype: Any, local: bool) -> Row:
+    def case() -> cases.Case:
+        sizes = {"image": (5, 7), "points": (5, 7), "samples": 81, "channels": 256}
+        return cases.correlation((1,), **sizes).astype(dtype)
+
+    return Row(functools.partial(WORKLOADS[name], dtype, local), case, 2, 2)
+
+
+def _roi_align(name: str, dtype: Any, local: bool) -> Row:
+    """Its counts are for each box."""
+
+    def case() -> cases.Case:
+        return cases.roi_align(queries=9, channels=256).astype(dtype)
+
+    return Row(functools.partial(WORKLOADS[name], dtype, local), case, 1, 1)
+
+
 _FAMILIES = {
     "attention-encoder": _attention,
     "attention-traced": _attention,
@@ -124,6 +149,10 @@ _FAMILIES = {
     "geometric": _geometric,
     "sample-features": _sample,
     "sample-image": _sample,
+    "splat-features": _splat,
+    "splat-image": _splat,
+    "local-correlation": _correlation,
+    "roi-align": _roi_align,
 }
 
 

@@ -1,0 +1,87 @@
+"""torchvision's `roi_align`, in which each box names its image."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdeform._core import tracing
+from jaxdeform._core.apply import apply
+from jaxdeform._core.checks import Checks, Pair, is_static
+from jaxdeform._core.op import wide_dtype
+from jaxdeform._core.settings import Implementation, Settings
+from jaxdeform._ops.roi_align import Bins, RoiAlign
+from jaxdeform._sampling import geometry, pixels
+
+
+def roi_align(
+    input: ArrayLike,
+    boxes: ArrayLike | list[ArrayLike] | tuple[ArrayLike, ...],
+    output_size: int | Pair,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    max_sampling_ratio: int | None = None,
+    implementation: Implementation = None,
+    deterministic_grad: bool = False,
+) -> jax.Array:
+    """`torchvision.ops.roi_align`.
+
+    Args:
+      input: `[B, C, Y, X]`.
+      boxes: `[R, 5]` as (image's index, x1, y1, x2, y2), or a list of one `[R_i, 4]` for each
+        image. A box whose index is not in the batch gives zeros.
+      output_size: the bins of a box: one number, or (rows, columns).
+      spatial_scale: 1/16 for a map at stride 16.
+      sampling_ratio: the samples along each side of a bin. With 0 or less, it is `ceil(bin size)`.
+      aligned: as in `jaxdeform.roi_align`.
+      max_sampling_ratio: caps `ceil(bin size)`, which needs it because shapes are static.
+
+    Returns:
+      `[R, C, rows, columns]`, in `input`'s dtype.
+    """
+    check = Checks("compat.roi_align")
+    settings = Settings.resolve(check, implementation, deterministic_grad)
+    ratio = max(check.count("sampling_ratio", sampling_ratio, -(2**31)), 0)
+    bins = Bins.checked(check, output_size, spatial_scale, ratio, aligned, max_sampling_ratio)
+    x = check.data("input", input)
+    check.shape("input", x, "B C Y X", {})
+    lines = x.shape[0] * x.shape[2]
+    pixels.check_image(check, "input", (lines, x.shape[3]))
+    if is_static(lines) and lines > pixels.EXACT_INTEGERS:
+        check.fail("input", "have at most 2^24 lines of pixels in all", x.shape)
+
+    def checked(array: Any, axes: str) -> jax.Array:
+        array = check.floats("boxes", array)
+        check.shape("boxes", array, axes, {})
+        check.warn_if_coarse("boxes", array)
+        return array.astype(wide_dtype(jnp.result_type(x)))
+
+    if not isinstance(boxes, list | tuple):
+        rows = checked(boxes, "R 5")
+    elif not 0 < len(boxes) == x.shape[0]:
+        check.fail("boxes", f"have an array for each of {x.shape[0]} images", len(boxes))
+    else:
+        lists = enumerate(checked(array, "R 4") for array in boxes)
+        rows = jnp.concatenate([jnp.pad(y, [(0, 0), (1, 0)], constant_values=i) for i, y in lists])
+    return tracing.jit(_indexed_roi_align, "roi_align", statics=2)(settings, bins, x, rows)
+
+
+def _indexed_roi_align(settings: Settings, bins: Bins, x: jax.Array, boxes: jax.Array) -> jax.Array:
+    """Samples the batch as one tall image.
+
+    Each corner is read as a separate sample, at whole coordinates. So an image's place in the
+    stack costs no precision, and no box touches another image.
+    """
+    batch, channels, height, width = x.shape
+    points, weights = bins.samples((height, width), boxes[:, 1:], None)
+    corners, shares = geometry.corners_as_samples(points, "linear")
+    y, lines = corners[..., 0], jnp.asarray(height, boxes.dtype)
+    y = jnp.where((y < 0) | (y >= lines), -1, y + jnp.trunc(boxes[:, 0, None, None, None]) * lines)
+    stack = jnp.moveaxis(x, 1, -1).reshape(batch * height, width, channels)
+    samples = jnp.stack([y, corners[..., 1]], -1), shares * weights[..., :1]
+    return jnp.moveaxis(
+        apply(RoiAlign.of(stack.shape[:2], "nearest"), settings, stack, *samples), -1, 1
+    )

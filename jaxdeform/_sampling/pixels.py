@@ -1,0 +1,136 @@
+"""What the ops with coordinates in pixels share: their options, their checks and their sampler."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdeform._core.caller import Attribute, Caller, Direction
+from jaxdeform._core.checks import Checks, is_static, to_int32
+from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
+from jaxdeform._core.operands import Operand, product_of
+from jaxdeform._sampling import geometry, plain
+from jaxdeform._sampling.calls import Sampling
+from jaxdeform._sampling.geometry import INTERPOLANTS, PADDINGS, Method, Padding, Paddings
+
+# Up to here, float32 has every integer.
+EXACT_INTEGERS = 2**24
+
+
+def check_padding(check: Checks, padding: Any, rank: int) -> Paddings:
+    """Returns one rule if all axes have the same."""
+    rules = tuple(padding) if isinstance(padding, tuple | list) else (padding,) * rank
+    if len(rules) != rank:
+        check.fail("padding", f"be one rule, or one for each of {rank} spatial axes", repr(padding))
+    for rule in rules:
+        check.choice("padding", rule, tuple(PADDINGS))
+    return rules[0] if len(set(rules)) == 1 else rules
+
+
+def check_options(
+    check: Checks, coordinates: Any, method: Any, padding: Any
+) -> tuple[Any, Method, Paddings]:
+    """Checks the arguments that all of these ops take. Integer coordinates stay integers."""
+    kinds = [jnp.floating, jnp.integer]
+    coordinates = check.array("coordinates", coordinates, kinds, "a float dtype or an integer one")
+    if jnp.issubdtype(coordinates.dtype, jnp.floating):
+        coordinates = check.floats("coordinates", coordinates)
+    rank = check.spatial_rank("coordinates", coordinates)
+    method = check.method("method", method, tuple(INTERPOLANTS))
+    return coordinates, method, check_padding(check, padding, rank)
+
+
+def check_image(check: Checks, name: str, image: Shape) -> None:
+    check.rows(name, math.prod(image))
+    if any(is_static(side) and side >= geometry.FAR for side in image):
+        check.fail(name, "have sides below 2^30", image)
+
+
+def point_axes(count: int) -> str:
+    return " ".join(f"P{i}" for i in range(count))
+
+
+def coordinates_operand(points: str, rank: int, method: Method, samples: str = "") -> Operand:
+    """Each point is a query with one head. It has one sample, unless `samples` names an axis."""
+    axes, buffer = f"... {points} {samples} {rank}", f"{product_of(points)} 1 {samples or 1} {rank}"
+    return Operand("coordinates", axes, "coordinates", buffer, "numbers", method != "nearest")
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelOp(Op):
+    """An op on the sampler of `sample`. `points` names the axes that become the queries."""
+
+    points: str
+    image: Shape
+    method: Method
+    padding: Paddings
+
+    @property
+    def paddings(self) -> tuple[Padding, ...]:
+        return geometry.for_each_axis(self.padding, len(self.image))
+
+    @property
+    def corners(self) -> int:
+        return len(INTERPOLANTS[self.method].taps) ** len(self.image)
+
+    def float_coordinates(self, check: Checks, coordinates: Any, data: Any) -> Any:
+        """Converts integer coordinates to floats that read exactly the same pixels."""
+        if jnp.issubdtype(coordinates.dtype, jnp.floating):
+            check.warn_if_coarse("coordinates", coordinates)
+            return coordinates
+        dtype = wide_dtype(jnp.result_type(data))
+        periods = list(map(geometry.period, self.paddings, self.image))
+        reach = [period or side + 2 for period, side in zip(periods, self.image, strict=True)]
+        if dtype == np.float32 and any(is_static(x) and x > EXACT_INTEGERS for x in reach):
+            expected = "be floats where an axis or its period has 2^24 pixels or more"
+            check.fail("coordinates", expected, coordinates.dtype, TypeError)
+        if all(period is None for period in periods):
+            return coordinates.astype(dtype)
+        along = jnp.unstack(jnp.asarray(to_int32(coordinates)), axis=-1)
+        reduced = [x if n is None else x % n for x, n in zip(along, periods, strict=True)]
+        return jnp.stack(reduced, -1).astype(dtype)
+
+    def locate(self, coordinates: jax.Array, dtype: np.dtype) -> list[geometry.Corner]:
+        positions = jnp.unstack(coordinates.astype(wide_dtype(dtype)), axis=-1)
+        return geometry.corners(positions, self.image, self.method, self.padding)
+
+    def interpolate(self, data: jax.Array, coordinates: jax.Array) -> jax.Array:
+        """The XLA form of `sample`, on its buffers: `[..., Q, 1, C]` in the wide dtype."""
+        if self.corners > 8:  # A gather for each would be slow to compile.
+            return plain.map_heads(
+                lambda rows, some: plain.sum_of_samples(rows, self.locate(some, rows.dtype), 1),
+                data,
+                [coordinates],
+                self.corners,
+            )
+
+        @jax.checkpoint
+        def interpolate(data: jax.Array, coordinates: jax.Array) -> jax.Array:
+            rows = data.astype(wide_dtype(data.dtype))
+            terms = (
+                jnp.where(
+                    row[..., None] < 0, 0, plain.take_rows(rows, jnp.maximum(row, 0), inside=True)
+                )
+                * weight[..., None]
+                for row, weight in self.locate(coordinates, data.dtype)
+            )
+            return functools.reduce(jnp.add, terms).squeeze(-2)
+
+        return interpolate(data, coordinates)
+
+    def sampling(
+        self, caller: Caller, buffers: Buffers, serves: Direction | None = None
+    ) -> Sampling:
+        rules: Sequence[str] = [self.padding] if isinstance(self.padding, str) else self.padding
+        attributes: dict[str, Attribute] = {
+            "image": self.image,
+            "method": self.method,
+            "padding": " ".join(rules),
+        }
+        points, _, samples, _ = buffers["coordinates"].shape[-4:]
+        return Sampling(caller, buffers, attributes, points, points * samples, self.corners, serves)

@@ -1,0 +1,91 @@
+"""`jd.splat` and `jd.local_correlation`, beyond what the tests of every op cover."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdeform as jd
+from tests.support import cases, harness
+from tests.support.harness import assert_close, check
+
+each_op = pytest.mark.parametrize("build", [cases.splat, cases.correlation], ids=["splat", "dot"])
+
+
+@pytest.mark.matrix
+@each_op
+@pytest.mark.parametrize("method", ["nearest", "linear", "cubic", "bspline"])
+@pytest.mark.parametrize(
+    ("image", "padding"),
+    [((6,), "reflect"), ((5, 4), ("wrap", "zeros")), ((3, 5, 4), ("border", "zeros", "mirror"))],
+    ids=str,
+)
+def test_all_three_passes_match_the_oracle(build, method, image, padding, implementation):
+    case = build(image=image, method=method, padding=padding, channels=3)
+    check(case, implementation)
+    push = jax.jit(harness.push_forward(case, implementation=implementation))
+    assert_close(push(case.tangents, *case.operands)[1], case.expected_tangent(case.tangents))
+
+
+@each_op
+@pytest.mark.parametrize("points", [(), (2, 1, 3)], ids=str)
+def test_any_number_of_point_axes(build, points, implementation):
+    check(build(points=points, reach=0), implementation)
+
+
+@each_op
+def test_a_nan_or_far_point_spoils_no_other(build, implementation):
+    case = build(points=(9,))
+    coordinates = case.operands[case.coordinates].copy()
+    coordinates[:, 0, ..., 0], coordinates[:, 1, ..., 1] = np.nan, np.inf
+    check(case.put(case.coordinates, coordinates), implementation)
+
+
+def test_a_window_of_81_samples_on_wide_rows():
+    case = cases.correlation((1,), image=(9, 11), points=(9, 11), samples=81, channels=32)
+    check(case, "native", thread_counts=(3,))
+
+
+@each_op
+@pytest.mark.parametrize("scatter", ["atomic", "merged", "banded", "sorted"])
+def test_each_gpu_scatter_serves(build, scatter):
+    if not harness.backend().is_gpu:
+        pytest.skip("These scatters are the GPU's.")
+    case = build(padding=("wrap", "zeros"), **({} if build is cases.splat else {"samples": 37}))
+    with harness.use_hint(f"scatter={scatter} points=0"):
+        assert f"{scatter}_scatter" in [plan["kernel"] for plan in harness.plans_of(case)]
+        check(case, "native")
+
+
+def test_a_deterministic_splat_uses_no_atomics():
+    case = cases.splat()
+    forward, _ = harness.plans_of(case, deterministic_grad=True)
+    assert forward["scatter"] in ("banded", "sorted", "owned", "binned", "parts")
+    check(case, "native", deterministic_grad=True)
+
+
+def test_correlation_promotes_its_operands():
+    query, x, coordinates = cases.correlation().operands
+    narrow = x.astype(jax.numpy.bfloat16)
+    expected = jd.local_correlation(query, narrow.astype(np.float32), coordinates)
+    np.testing.assert_array_equal(jd.local_correlation(query, narrow, coordinates), expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "shape", "values"),
+    [
+        (r"shape must be \(\*batch, \*spatial\)", (7,), (2, 4, 3, 8)),
+        (r"shape must be \(\*batch, \*spatial\)", 7, (2, 4, 3, 8)),
+        ("shape must start with the batch", (5, 7, 8), (2, 4, 3, 8)),
+        ("shape must be a static integer", (2, -5, 7), (2, 4, 3, 8)),
+        ("values must have shape", (2, 5, 7), (2, 3, 4, 8)),
+    ],
+)
+def test_splat_names_a_bad_argument(message, shape, values):
+    with pytest.raises(ValueError, match=f"splat: {message}"):
+        jd.splat(np.ones(values, np.float32), np.ones((2, 4, 3, 2), np.float32), shape)
+
+
+def test_correlation_needs_an_axis_of_samples():
+    query, x, coordinates = cases.correlation().operands
+    with pytest.raises(ValueError, match="local_correlation: coordinates must have shape"):
+        jd.local_correlation(query, x, coordinates[..., 0, :])

@@ -1,0 +1,122 @@
+"""`roi_align` against torchvision, and `affine_grid` against PyTorch."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+import jaxdeform as jd
+from tests.peers.compare import assert_agree, tensor
+from tests.support.cases import Draw
+from tests.support.harness import assert_close, strict_promotion
+
+DRAW = Draw(0, ())
+IMAGES = DRAW.normal(2, 3, 9, 13)
+# Inside, across each border, under a pixel wide, with bins of whole pixels, and inside out.
+BOXES = np.float32(
+    [
+        [1, 3.1, 2.3, 20.2, 13.4],
+        [0, -5.3, -4.1, 9.2, 7.7],
+        [0, 15.1, 9.3, 31.6, 23.9],
+        [1, 6.1, 5.2, 6.9, 9.8],
+        [1, 2, 3, 16, 21],
+        [0, 12.2, 9.1, 4.3, 3.4],
+    ]
+)
+each_option = pytest.mark.parametrize(
+    ("ratio", "aligned"), [(2, True), (0, True), (3, False), (0, False)]
+)
+
+
+@each_option
+def test_roi_align(ratio, aligned, implementation):
+    options = {"spatial_scale": 0.5, "sampling_ratio": ratio, "aligned": aligned}
+    boxes = BOXES[:, 1:].reshape(2, 3, 4)
+
+    @strict_promotion()
+    def ours(x, **common):
+        x = x.transpose(0, 2, 3, 1)
+        pooled = jd.roi_align(x, boxes, (3, 7), max_sampling_ratio=4, **options, **common)
+        return pooled.reshape(6, 3, 7, 3).transpose(0, 3, 1, 2)
+
+    def theirs(x):
+        return torchvision.ops.roi_align(x, list(tensor(boxes).detach()), (3, 7), **options)
+
+    assert_agree(ours, theirs, [IMAGES], implementation)
+
+
+@each_option
+@pytest.mark.parametrize("as_list", [False, True])
+def test_compat_roi_align(as_list, ratio, aligned, implementation):
+    arguments = (3, 7), 0.5, ratio or -1, aligned
+    boxes = [BOXES[:2, 1:], BOXES[2:, 1:]] if as_list else BOXES
+    tensors = [tensor(x).detach() for x in boxes] if as_list else tensor(boxes).detach()
+
+    @strict_promotion()
+    def ours(x, **common):
+        return jd.compat.roi_align(x, boxes, *arguments, max_sampling_ratio=4, **common)
+
+    assert_agree(
+        ours, lambda x: torchvision.ops.roi_align(x, tensors, *arguments), [IMAGES], implementation
+    )
+
+
+def test_a_box_reads_only_its_image(implementation):
+    images, boxes = np.stack([IMAGES[0] * np.nan, IMAGES[0], IMAGES[0] * np.nan]), BOXES.copy()
+    boxes[:, 0] = 1, 1, 1, 1, 3, -1
+    pooled = jd.compat.roi_align(images, boxes, 3, 0.5, 2, implementation=implementation)
+    assert np.isfinite(pooled).all() and pooled[:4].any() and not pooled[4:].any()
+
+
+def test_deformable_roi_pooling_is_roi_align_on_each_moved_bin():
+    boxes, offsets = BOXES[:4, 1:], 2 * DRAW.normal(4, 3, 4, 2)
+    sizes, bins = boxes[:, 2:] - boxes[:, :2], []
+    for row, column in itertools.product(range(3), range(4)):
+        start = boxes[:, :2] + sizes * ([column / 4, row / 3] + 0.1 * offsets[:, row, column, ::-1])
+        moved = tensor(np.concatenate([start, start + sizes / [4, 3]], 1))
+        pooled = torchvision.ops.roi_align(tensor(IMAGES[:1]), [moved], 1, 0.5, 2, aligned=True)
+        bins.append(pooled.detach().numpy())
+    x = IMAGES[0].transpose(1, 2, 0)
+    actual = jd.roi_align(x, boxes, (3, 4), spatial_scale=0.5, offsets=offsets)
+    assert_close(actual, np.stack(bins, 1).reshape(4, 3, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("boxes", np.ones((4, 5))),  # torchvision's layout.
+        ("boxes", np.ones((2, 2, 4))),
+        ("offsets", np.ones((4, 1, 4, 2))),
+        ("offsets", np.ones((4, 2, 3, 4))),  # mmcv's layout.
+        ("output_size", (3, 0)),
+        ("sampling_ratio", -1),
+        ("max_sampling_ratio", None),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_roi_align_names_a_bad_argument(name, value):
+    arguments = {"boxes": BOXES[:4, 1:], "output_size": (3, 4), "max_sampling_ratio": 2}
+    with pytest.raises(ValueError, match=f"roi_align: {name} must"):
+        jd.roi_align(IMAGES[0], **{"sampling_ratio": 0, **arguments, name: value})
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_a_nan_box_pools_nan(ratio, implementation):
+    boxes, options = BOXES[:, 1:].copy(), {"sampling_ratio": ratio, "max_sampling_ratio": 2}
+    boxes[0, 2] = np.nan
+    pooled = jd.roi_align(IMAGES[0].T, boxes, 3, implementation=implementation, **options)
+    assert np.isnan(pooled[0]).all() and np.isfinite(pooled[1:]).all()
+
+
+@pytest.mark.filterwarnings("ignore:Since version 1.3.0, affine_grid")
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("size", [(2, 3, 4, 5), (2, 1, 3, 1, 6)], ids=str)
+def test_affine_grid(size, align_corners):
+    assert_agree(
+        strict_promotion()(lambda theta, **_: jd.compat.affine_grid(theta, size, align_corners)),
+        lambda theta: torch.nn.functional.affine_grid(theta, size, align_corners),
+        [DRAW.normal(2, len(size) - 2, len(size) - 1)],
+        "xla",
+    )
