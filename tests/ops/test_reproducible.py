@@ -24,8 +24,11 @@ def distinct_gradients(case, **options):
     runs = [run for _ in range(2) for run in evaluate(case, "native", **options)]
     for variant, result, gradients in runs:
         harness.assert_matches_oracle(case, result, gradients, variant)
-    assert len({result.tobytes() for _, result, _ in runs}) == 1
-    return len({b"".join(x.tobytes() for x in gradients.values()) for _, _, gradients in runs})
+    results = {result.tobytes() for _, result, _ in runs}
+    gradients = {b"".join(x.tobytes() for x in by_operand.values()) for _, _, by_operand in runs}
+    gathered, scattered = (gradients, results) if case.op == "splat" else (results, gradients)
+    assert len(gathered) == 1
+    return len(scattered)
 
 
 @pytest.mark.parametrize("hint", ["", "scatter=sorted"])

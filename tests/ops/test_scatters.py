@@ -27,7 +27,8 @@ def can_run(scatter, name, channels, dtype):
         return name not in ("quadtree_score", "quadtree_aggregate")  # Siblings share their rows.
     if scatter != "merged":
         return True
-    is_image = not any(word in name for word in ("1d", "3d", "quadtree", "indices", "cubic"))
+    others = "1d", "3d", "quadtree", "indices", "cubic", "bspline"
+    is_image = not any(word in name for word in others)
     is_linear = not any(word in name for word in ("nearest", "discrete", "geometric", "rounded"))
     vector = 4 if is_linear or dtype == np.float32 else 8
     return is_image and dtype != np.float64 and channels % vector == 0

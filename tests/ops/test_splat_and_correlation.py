@@ -51,9 +51,7 @@ def test_each_gpu_scatter_serves(build, scatter):
     if not harness.backend().is_gpu:
         pytest.skip("These scatters are the GPU's.")
     case = build(padding=("wrap", "zeros"), **({} if build is cases.splat else {"samples": 37}))
-    with harness.use_hint(f"scatter={scatter} points=0"):
-        assert f"{scatter}_scatter" in [plan["kernel"] for plan in harness.plans_of(case)]
-        check(case, "native")
+    harness.check_scatter(scatter, case)
 
 
 def test_a_deterministic_splat_uses_no_atomics():

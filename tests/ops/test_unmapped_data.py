@@ -161,6 +161,8 @@ LARGE = {
     "quadtree_score": {"keys": 1 << 16, "queries": 1},
     "quadtree_aggregate": {"keys": 1 << 16, "queries": 1},
     "sample": {"image": (256, 256), "points": ()},
+    "local_correlation": {"image": (256, 256), "points": ()},
+    "roi_align": {"image": (256, 256), "queries": 1},
 }
 
 
@@ -170,7 +172,7 @@ def planned_copies(function, data, *arguments):
     return memory.temp_size_in_bytes / data.nbytes
 
 
-@pytest.mark.parametrize("name", OF_DATA)
+@pytest.mark.parametrize("name", [name for name in OF_DATA if name != "splat"])  # It reads no map.
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_no_pass_holds_the_data_or_its_gradient_for_each_example(name, deterministic):
     case = OPS[name]((), **LARGE[name])

@@ -23,6 +23,7 @@ from transformers.models.rf_detr import modeling_rf_detr as rf_detr
 from transformers.models.rt_detr import modeling_rt_detr as rt_detr
 from transformers.models.rt_detr_v2 import modeling_rt_detr_v2 as rt_detr_v2
 
+import jaxdeform as jd
 from examples.encoder import Encoder
 from jaxdeform import layers, pyramid
 from tests.peers.compare import assert_goes_back, perturbed, tensor

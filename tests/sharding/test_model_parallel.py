@@ -40,6 +40,11 @@ LAYOUTS = {
     "deform_conv": (_conv, "byxf b__g __gf byxg byxg", "yxgf"),
     "grouped_conv": (functools.partial(_conv, groups=4), "byxg b__g ___g byxg byxg", "yg"),
     "sample": (functools.partial(cases.sample, points=(4, 8)), "bpqc b__c bpq", "pqc"),
+    "splat": (functools.partial(cases.splat, points=(4, 8)), "b__c bpqc bpq", "pqc"),
+    "local_correlation": (
+        functools.partial(cases.correlation, points=(4,), samples=8), "bpk bpc b__c bpk", "pkc"
+    ),
+    "roi_align": (functools.partial(cases.roi_align, queries=4), "br__c b__c br br", "rc"),
     "quadtree_score": (
         functools.partial(cases.score, queries=4, heads=4), "bnf_h bnfh b_h bn_h", "nfh"
     ),

@@ -174,5 +174,6 @@ def assert_follows(plan, words):
 def check_scatter(scatter, case, wanted=None, *, hint="", **options):
     """Forces a GPU's scatter, proves that it is the one that runs, and checks the values."""
     with use_hint(f"scatter={scatter} points=0 {hint}"):
-        assert_follows(plans_of(case, wanted, **options)[-1], f"kernel={scatter}_scatter {hint}")
+        plan = plans_of(case, wanted, **options)[0 if case.op == "splat" else -1]
+        assert_follows(plan, f"kernel={scatter}_scatter {hint}")
         check(case, "native", wanted, **options)
