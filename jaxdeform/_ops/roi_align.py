@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core import tracing
 from jaxdeform._core.apply import apply
 from jaxdeform._core.checks import Checks, Pair, Sizes
+from jaxdeform._core.naming import name_result
 from jaxdeform._core.op import Buffers, Shape, wide_dtype
 from jaxdeform._core.operands import Operand
 from jaxdeform._core.settings import Implementation, Settings
@@ -80,9 +81,13 @@ def roi_align(
 def _roi_align(
     settings: Settings, bins: "Bins", x: jax.Array, boxes: jax.Array, offsets: jax.Array | None
 ) -> jax.Array:
-    image = x.shape[-3:-1]
-    samples = bins.samples(image, boxes.astype(wide_dtype(x.dtype)), offsets)
-    return apply(RoiAlign.of(image, "linear"), settings, x, *samples)
+    @jax.checkpoint  # The backward pass places the samples again, so only the inputs are saved.
+    def pool(x: jax.Array, boxes: jax.Array, offsets: jax.Array | None) -> jax.Array:
+        image = x.shape[-3:-1]
+        samples = bins.samples(image, boxes.astype(wide_dtype(x.dtype)), offsets)
+        return apply(RoiAlign.of(image, "linear"), settings, x, *samples)
+
+    return name_result(pool(x, boxes, offsets), RoiAlign.name)
 
 
 class Bins(NamedTuple):

@@ -115,12 +115,16 @@ def _sample_with_fill(
 ) -> jax.Array:
     """Adds the fill's term to the zero-padded samples, and rounds only the sum."""
     wide = wide_dtype(x.dtype)
-    weight, is_touched = _weight_outside(op, coordinates.astype(wide))
-    if math.isfinite(fill):
-        term = fill * weight
-    else:  # It must neither meet a zero weight, nor reach the gradients of other points.
-        term = jnp.where(is_touched, fill * jax.lax.stop_gradient(weight), 0)
-    return (apply(op, settings, x.astype(wide), coordinates) + term).astype(x.dtype)
+
+    @jax.checkpoint
+    def term(coordinates: jax.Array) -> jax.Array:
+        weight, is_touched = _weight_outside(op, coordinates.astype(wide))
+        if math.isfinite(fill):
+            return fill * weight
+        # It must neither meet a zero weight, nor reach the gradients of other points.
+        return jnp.where(is_touched, fill * jax.lax.stop_gradient(weight), 0)
+
+    return (apply(op, settings, x.astype(wide), coordinates) + term(coordinates)).astype(x.dtype)
 
 
 def _sample_labels(
