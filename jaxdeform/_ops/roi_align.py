@@ -81,7 +81,10 @@ def roi_align(
 def _roi_align(
     settings: Settings, bins: "Bins", x: jax.Array, boxes: jax.Array, offsets: jax.Array | None
 ) -> jax.Array:
-    @jax.checkpoint  # The backward pass places the samples again, so only the inputs are saved.
+    # The backward pass places the samples again, and `jit` keeps the constants inside. So only the
+    # inputs are saved.
+    @jax.checkpoint
+    @jax.jit
     def pool(x: jax.Array, boxes: jax.Array, offsets: jax.Array | None) -> jax.Array:
         image = x.shape[-3:-1]
         samples = bins.samples(image, boxes.astype(wide_dtype(x.dtype)), offsets)
