@@ -77,8 +77,13 @@ def affine_grid(
     if not isinstance(size, Sequence) or len(size) not in (4, 5):
         check.fail("size", "be (B, C, Y, X) or (B, C, Z, Y, X)", repr(size))
     batch, _, *image = (check.count("size", n, 0) if is_static(n) else n for n in size)
-    matrix, rank = jnp.asarray(check.floats("theta", theta)), len(image)
+    matrix, rank = check.floats("theta", theta), len(image)
     check.shape("theta", matrix, f"B {rank} {rank + 1}", {"B": batch})
+    return tracing.jit(_affine_grid, "affine_grid", 2)(tuple(image), bool(align_corners), matrix)
+
+
+def _affine_grid(image: Shape, align_corners: bool, matrix: jax.Array) -> jax.Array:
+    rank = len(image)
     matrix = jnp.expand_dims(matrix.astype(wide_dtype(matrix.dtype)), range(1, rank + 1))
     # Sum the terms elementwise, since an accelerator's matrix product may round its operands.
     grid = matrix[..., rank]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdeform._core import tracing
 from jaxdeform._core.caller import Attribute, Caller, Direction
 from jaxdeform._core.checks import Checks, is_static, to_int32
 from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
@@ -61,6 +62,13 @@ def coordinates_operand(points: str, rank: int, method: Method, samples: str = "
     return Operand("coordinates", axes, "coordinates", buffer, "numbers", method != "nearest")
 
 
+def _within_periods(periods: Sequence[int | None], dtype: np.dtype, pixels: jax.Array) -> jax.Array:
+    """Integer coordinates as floats, each first reduced by its axis's period, if it has one."""
+    along = jnp.unstack(to_int32(pixels), axis=-1)
+    reduced = [x if n is None else x % n for x, n in zip(along, periods, strict=True)]
+    return jnp.stack(reduced, -1).astype(dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class PixelOp(Op):
     """An op on the sampler of `sample`. `points` names the axes that become the queries."""
@@ -84,16 +92,12 @@ class PixelOp(Op):
             check.warn_if_coarse("coordinates", coordinates)
             return coordinates
         dtype = wide_dtype(jnp.result_type(data))
-        periods = list(map(geometry.period, self.paddings, self.image))
+        periods = tuple(map(geometry.period, self.paddings, self.image))
         reach = [period or side + 2 for period, side in zip(periods, self.image, strict=True)]
         if dtype == np.float32 and any(is_static(x) and x > EXACT_INTEGERS for x in reach):
             expected = "be floats where an axis or its period has 2^24 pixels or more"
             check.fail("coordinates", expected, coordinates.dtype, TypeError)
-        if all(period is None for period in periods):
-            return coordinates.astype(dtype)
-        along = jnp.unstack(jnp.asarray(to_int32(coordinates)), axis=-1)
-        reduced = [x if n is None else x % n for x, n in zip(along, periods, strict=True)]
-        return jnp.stack(reduced, -1).astype(dtype)
+        return tracing.jit(_within_periods, self.name, statics=2)(periods, dtype, coordinates)
 
     def locate(self, coordinates: jax.Array, dtype: np.dtype) -> list[geometry.Corner]:
         positions = jnp.unstack(coordinates.astype(wide_dtype(dtype)), axis=-1)

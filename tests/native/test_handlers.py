@@ -72,7 +72,9 @@ def test_a_buffer_of_another_shape_is_refused(name):
         for axis in range(x.ndim):
             shape = (*x.shape[:axis], 2 * x.shape[axis] + 1, *x.shape[axis + 1 :])
             refused = is_refused(retyped(call, field, key, shape, x.dtype))
-            assert refused or (key, axis) in FREE_AXES, (call.target, key, axis)
+            # Without weights or gradients, only the coordinates tell how many samples a point has.
+            counts_samples = (key, axis) == ("coordinates", 3) and "method" in call.attributes
+            assert refused or counts_samples or (key, axis) in FREE_AXES, (call.target, key, axis)
         # XLA drops a call whose result is empty.
         for shape in [(*x.shape, 1), ()] + [(0, *x.shape[1:])] * (field == "operands"):
             assert is_refused(retyped(call, field, key, shape, x.dtype)), (call.target, key, shape)

@@ -49,6 +49,9 @@ def test_nor_does_its_level_table(shapes, form):
     ("function", "x"),
     [
         (lambda x: jd.prelu(x, 0.25), np.float32([-4, 2])),
+        (lambda x: jd.sample(x, x, fill_value=2), np.float32([[0.5], [1.5]])),
+        (lambda x: jd.sample(x, x, method="nearest", padding="wrap"), np.int32([[3], [4]])),
+        (lambda x: jd.compat.affine_grid(x, (1, 1, 2, 3)), np.ones((1, 2, 3), np.float32)),
         (lambda x: jd.kernel_window(x, ((5, 7),), 3), np.float32([[[0.2, 0.7]]])),
         (lambda x: jd.quadtree_attention(*x, 3), pyramids()),
         (lambda x: jd.quadtree_attention(*x, 3, level_weights=[0.5] * len(x[0])), pyramids()),
