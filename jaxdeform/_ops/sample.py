@@ -82,7 +82,7 @@ def _is_labels(x: Any) -> bool:
 
 
 def _check_fill(check: Checks, value: Any, op: "Sample", dtype: np.dtype) -> float:
-    if not isinstance(value, numbers.Real | np.bool_):
+    if not issubclass(type(value), numbers.Real | np.bool_):
         check.fail("fill_value", "be a static number", repr(value))
     if value != 0 and "zeros" not in op.paddings:
         check.fail("fill_value", 'be 0 unless some axis has the padding "zeros"', repr(value))

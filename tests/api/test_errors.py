@@ -138,9 +138,28 @@ TABLE = [
         ("coordinates", floats(), ValueError),
         ("coordinates", floats(2), ValueError),
         ("coordinates", floats(3, 7, 2), ValueError),
-        ("coordinates", integers(2, 7, 2), TypeError),
+        ("coordinates", np.ones((2, 7, 2), bool), TypeError),
         ("method", "bicubic", ValueError),
-        ("padding", "wrap", ValueError),
+        ("padding", "constant", ValueError),
+    ]),
+    (jd.spline_coefficients, {"x": floats(5, 6, 3), "spatial_axes": 2}, [
+        ("x", floats(5, 3), ValueError),
+        ("x", integers(5, 6, 3), TypeError),
+        ("spatial_axes", 4, ValueError),
+        ("padding", ("wrap",), ValueError),
+    ]),
+    (compat.affine_grid, {"theta": floats(2, 2, 3), "size": (2, 1, 4, 5)}, [
+        ("theta", floats(1, 2, 3), ValueError),
+        ("theta", floats(2, 3, 4), ValueError),
+        ("size", (4, 5), ValueError),
+    ]),
+    (compat.roi_align, {
+        "input": floats(2, 3, 5, 6), "boxes": floats(4, 5), "output_size": 2, "sampling_ratio": 2,
+    }, [
+        ("input", floats(3, 5, 6), ValueError),
+        ("boxes", floats(4, 4), ValueError),
+        ("boxes", [floats(4, 4)], ValueError),
+        ("aligned", "yes", ValueError),
     ]),
     (compat.grid_sample, {"input": floats(2, 3, 5, 6), "grid": floats(2, 4, 7, 2)}, [
         ("input", floats(3, 5, 6), ValueError),
