@@ -126,13 +126,14 @@ class Bins(NamedTuple):
 
         corners = boxes[..., None, None, None, :] * self.scale - (0.5 if self.aligned else 0.0)
         start, end = corners[..., :2][..., ::-1], corners[..., 2:][..., ::-1]
-        size = end - start if self.aligned else jnp.maximum(end - start, 1)
+        ones = constant([1, 1])  # jax2onnx makes a double of a bare 1 in `maximum`.
+        size = end - start if self.aligned else jnp.maximum(end - start, ones)
         if offsets is not None:
             start += self.gamma * offsets[..., None, :].astype(boxes.dtype) * size
         count = constant([self.ratio] * 2)
         if self.is_adaptive:
             count = jnp.minimum(_ceil_ratio(size, constant(self.shape)), count)
-        bin_size, divisor = size / constant(self.shape), jnp.maximum(count, 1)
+        bin_size, divisor = size / constant(self.shape), jnp.maximum(count, ones)
         which_bin = constant(np.moveaxis(np.indices(self.shape), 0, -1)[:, :, None])
         step = constant(np.indices((self.ratio, self.ratio)).reshape(2, -1).T)
         points = start + which_bin * bin_size + (step + 0.5) * bin_size / divisor

@@ -157,6 +157,8 @@ FIRST_OPSETS = {"deform_conv": 19, "attention_3d": 20, "aggregate_3d": 20, "samp
 @pytest.mark.parametrize("opset", [15, 16, 17, 18, 19, 20, 21, 22])
 @pytest.mark.parametrize("name", [*OPS, "attention_3d", "sample_3d"])
 def test_each_opset_gets_the_operators_that_it_has(name, opset):
+    if name == "splat" and opset < 16:
+        pytest.skip("ScatterND can add only from opset 16 on.")
     build, operator = CASES[name]
     case = build()
     run, operators = convert(case.function, *case.operands, opset=opset)
