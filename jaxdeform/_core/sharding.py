@@ -100,6 +100,15 @@ def batch_sharding(x: Any, batch_rank: int, rank: int) -> NamedSharding:
     return NamedSharding(x.sharding.mesh, spec)
 
 
+def shard_alike(operands: Sequence[Any], leading: int) -> list[Any]:
+    """On an Explicit mesh, shards `leading` axes as in the first operand, and gathers the rest."""
+    if (mesh := _explicit_mesh(operands)) is None:
+        return list(operands)
+    spec = PartitionSpec(*jax.typeof(operands[0]).sharding.spec.partitions[:leading])
+    with _within(mesh):
+        return [jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x in operands]
+
+
 def vary_alike(operands: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, casts all operands to vary over the same manual axes.
 

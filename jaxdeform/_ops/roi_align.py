@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdeform._core import tracing
+from jaxdeform._core import sharding, tracing
 from jaxdeform._core.apply import apply
 from jaxdeform._core.checks import Checks, Pair, Sizes
 from jaxdeform._core.naming import name_result
@@ -86,8 +86,9 @@ def _roi_align(
     @jax.checkpoint
     @jax.jit
     def pool(x: jax.Array, boxes: jax.Array, offsets: jax.Array | None) -> jax.Array:
-        image = x.shape[-3:-1]
-        samples = bins.samples(image, boxes.astype(wide_dtype(x.dtype)), offsets)
+        image, given = x.shape[-3:-1], [boxes] if offsets is None else [boxes, offsets]
+        boxes, *moves = sharding.shard_alike(given, boxes.ndim - 1)
+        samples = bins.samples(image, boxes.astype(wide_dtype(x.dtype)), *moves)
         return apply(RoiAlign.of(image, "linear"), settings, x, *samples)
 
     return name_result(pool(x, boxes, offsets), RoiAlign.name)
@@ -117,7 +118,7 @@ class Bins(NamedTuple):
         return cls(shape, scale, ratio or cap, ratio == 0, bool(aligned))
 
     def samples(
-        self, image: Shape, boxes: jax.Array, offsets: jax.Array | None
+        self, image: Shape, boxes: jax.Array, offsets: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The coordinates `[..., R, rows, columns, K, 2]` for zero padding, and their weights."""
 

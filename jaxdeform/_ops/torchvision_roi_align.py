@@ -76,7 +76,7 @@ def _indexed_roi_align(settings: Settings, bins: Bins, x: jax.Array, boxes: jax.
     stack costs no precision, and no box touches another image.
     """
     batch, channels, height, width = x.shape
-    points, weights = bins.samples((height, width), boxes[:, 1:], None)
+    points, weights = bins.samples((height, width), boxes[:, 1:])
     corners, shares = geometry.corners_as_samples(points, "linear")
     y, lines = corners[..., 0], jnp.asarray(height, boxes.dtype)
     y = jnp.where((y < 0) | (y >= lines), -1, y + jnp.trunc(boxes[:, 0, None, None, None]) * lines)
