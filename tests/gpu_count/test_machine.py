@@ -151,7 +151,15 @@ def test_occupancy(registers, shared_kib, blocks):
 
 def test_a_count_over_its_budget_is_reported():
     key, limits = next(iter(budgets.BUDGETS.items()))
-    assert not list(budgets.overruns(*key, limits))
+    assert not list(budgets.overruns({key: limits}))
     for figure, limit in limits.items():
-        (message,) = budgets.overruns(*key, {**limits, figure: limit + 1})
+        (message,) = budgets.overruns({key: {**limits, figure: limit + 1}})
         assert figure in message
+
+
+@pytest.mark.parametrize(("instructions", "faults"), [(119, 0), (121, 1)])
+def test_a_row_is_held_to_its_baseline(instructions, faults):
+    row, baseline = "sample-image float32", "sample-image float32, yardstick"
+    counts = {row: instructions, baseline: 100}
+    figures = {(x, "forward"): {"instructions": n, "atomic_sectors": 0} for x, n in counts.items()}
+    assert len(list(budgets.overruns(figures))) == faults

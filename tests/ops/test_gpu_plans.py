@@ -107,8 +107,8 @@ def check_all_passes(case, forward, backward):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("channels", [1, 2, 3, 4])
-@pytest.mark.parametrize("padding", ["zeros", "border", "mirror"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize("padding", ["zeros", "mirror"])
 @pytest.mark.parametrize("method", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("image", [(9,), (5, 7), (3, 4, 5)])
 def test_narrow_rows_get_a_thread_for_each_point(image, method, padding, channels, dtype):

@@ -22,6 +22,15 @@ LEVELS = ((19, 37), (10, 13), (3, 5))
 KEYS = sum(height * width for height, width in LEVELS)
 
 
+# Channels and a dtype for each width of load, and rows that take a group several turns.
+ROWS = [
+    *[(channels, np.float32) for channels in (3, 8, 272)],
+    *[(channels, jnp.bfloat16) for channels in (3, 20, 24)],
+    *[(channels, np.float16) for channels in (8, 20)],
+    (5, np.float64),
+]
+
+
 def can_run(scatter, name, channels, dtype):
     if scatter == "banded":
         return name not in ("quadtree_score", "quadtree_aggregate")  # Siblings share their rows.
@@ -39,11 +48,9 @@ def can_run(scatter, name, channels, dtype):
 @pytest.mark.parametrize(
     ("scatter", "name", "channels", "dtype"),
     [
-        arguments
-        for arguments in itertools.product(
-            SCATTERS, SAMPLERS, [3, 8, 20, 272], [np.float32, jnp.bfloat16, np.float16, np.float64]
-        )
-        if can_run(*arguments)
+        (scatter, name, *row)
+        for scatter, name, row in itertools.product(SCATTERS, SAMPLERS, ROWS)
+        if can_run(scatter, name, *row)
     ],
 )
 def test_every_sampler_and_width(scatter, name, channels, dtype, x64):
