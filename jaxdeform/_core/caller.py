@@ -170,6 +170,20 @@ def _sharding_rule(ctx: Any, batch: Sequence[int]) -> Any:
     return sdy.OpShardingRuleAttr.get(sizes, operands, results, is_custom=True)
 
 
+def _layouts(buffers: Iterable[Typed], platforms: Sequence[str]) -> list[list[int]]:
+    """Row-major layouts, each as a list of the axes from minor to major.
+
+    Axes of size 1 may stand anywhere in such a list. XLA makes those that a reshape adds the most
+    major, and its CPU compiler copies a 16-bit array to move them.
+    """
+
+    def layout(x: Typed) -> list[int]:
+        moves_ones = x.dtype.itemsize == 2 and list(platforms) == ["cpu"]
+        return sorted(range(len(x.shape))[::-1], key=lambda i: moves_ones and x.shape[i] == 1)
+
+    return [layout(x) for x in buffers]
+
+
 def _lower_call(
     ctx: Any, *operands: ir.Value, target: str, results: Any, aliases: Any, attributes: Any
 ) -> Any:
@@ -187,8 +201,12 @@ def _lower_call(
             # the rule. As text, the form in which it travels through XLA, it is read only later.
             frontend["xla.sdy.sharding_rule"] = str(sharding_rule)
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
+    platforms = ctx.platforms or ctx.module_context.platforms
     rule = jax.ffi.ffi_lowering(
-        target, operand_output_aliases=dict(aliases), extra_attributes=extra
+        target,
+        operand_layouts=_layouts(ctx.avals_in, platforms),
+        operand_output_aliases=dict(aliases),
+        extra_attributes=extra,
     )
     return rule(ctx, *operands, **config)
 
