@@ -179,7 +179,7 @@ def _layouts(buffers: Iterable[Typed], platforms: Sequence[str]) -> list[list[in
 
     def layout(x: Typed) -> list[int]:
         moves_ones = x.dtype.itemsize == 2 and list(platforms) == ["cpu"]
-        return sorted(range(len(x.shape))[::-1], key=lambda i: moves_ones and x.shape[i] == 1)
+        return sorted(range(len(x.shape)), key=lambda i: (moves_ones and x.shape[i] == 1, -i))
 
     return [layout(x) for x in buffers]
 
