@@ -83,7 +83,7 @@ def mark_formulas(*arguments: Any) -> None:
 
 def constructor_signature(app: Sphinx, kind: str, name: str, cls: Any, *_: Any) -> Any:
     """Sphinx would show that of Flax's metaclass, `(*args, **kwargs)`."""
-    if kind != "class":
+    if kind != "class" or type(cls) is type:
         return None
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))).body[0]
     arguments = definition.args

@@ -32,7 +32,7 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
       **kwargs: its keyword arguments.
 
     Returns:
-      A `Tuning`. Whatever is compiled inside `with tuning:` follows its plans.
+      A `Tuning`. Used as a context manager, it sets the plans of what is compiled inside.
     """
     check = Checks("autotune")
     if not callable(function):
