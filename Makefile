@@ -75,7 +75,8 @@ test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
 	  tests/transformations/test_transformations.py tests/sharding/test_data_parallel.py $(ARGS)
 
 test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/jax2onnx
-	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers --all $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers \
+	  $(if $(filter --sample,$(ARGS)),,--all) $(ARGS)
 
 test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers $(VENV)/jax2onnx
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx \
