@@ -152,7 +152,9 @@ def test_linearize_and_its_transposes(name):
     twice = jax.linear_transpose(pull_back, case.cotangent)
     for push in lambda vectors: linear(*vectors), lambda vectors: twice(vectors)[0]:
         compiled = jax.jit(push).lower(tangents).compile()
-        assert set(native_calls(compiled.as_text())) == {f"{name}_tangent"}
+        # The term of a convolution's kernel is a forward pass.
+        calls = set(native_calls(compiled.as_text())) - {"deform_conv_forward"}
+        assert calls == {f"{name}_tangent"}
         assert_close(compiled(tangents), expected)
     gradients = jax.linear_transpose(linear, *floats)(case.cotangent)
     jax.tree.map(assert_close, gradients, tuple(case.expected[1].values()))
