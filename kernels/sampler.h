@@ -164,8 +164,6 @@ class SampleGradients {
   }
 
   JD_INLINE Real OfWeight() const { return weight_; }
-  // Of the position along an axis, for a sample of weight 1.
-  JD_INLINE Real Slope(int axis) const { return slope_[axis]; }
 
   // In the order in which they are stored.
   JD_INLINE Point<Real, kRank> OfCoordinates(

@@ -147,16 +147,16 @@ class Planner {
     return fits ? nullptr : "there are too many queries";
   }
 
-  // A block's entries meet if its queries are a tile of pixels, or if its bins hold all rows. The
-  // sort then saves three quarters of the atomics at 64 entries a row, and at 8 about half.
+  // A block's entries share rows if its queries are a tile of pixels, or if its bins hold all rows.
+  // Merging saves three quarters of an encoder's atomics, at 64 entries a row. The 8 is a guess.
   bool EntriesMeet() const {
     const bool are_pixels = QueriesArePixels(problem_, pass_.map);
     const int64_t rows = are_pixels ? Min(problem_.rows, problem_.queries) : problem_.rows;
     return (are_pixels || rows <= kMergedBinsSide * kMergedBinsSide) && entries_ >= 8 * rows;
   }
 
-  // So many that a band's entries, if they are spread evenly, fill at most three quarters of a
-  // block.
+  // The fewest bands for which a band's rows fit in a block's shared memory, and its entries, if
+  // they are spread evenly, fill at most three quarters of their room.
   int FewestBandBits() const {
     int bits = 0;
     while (problem_.rows > int64_t{kBandRows} << bits) ++bits;
@@ -164,11 +164,11 @@ class Planner {
     return bits;
   }
 
-  // Every band reads the whole list, at about 1/32 of the cost of summing an entry or writing a
-  // row.
+  // Every band scans the whole list, which must not outweigh summing the entries and writing the
+  // rows. A thread scans 32 entries at a time.
   bool AreBandsCheap(int bits) const { return entries_ << bits <= 32 * (problem_.rows + entries_); }
 
-  // The best first.
+  // The scatters to try, the best first.
   std::vector<Scatter> Preferences() const {
     std::vector<Scatter> scatters;
     // A row's entries are summed one after another, and rows under a sector would share sectors.
@@ -204,7 +204,7 @@ class Planner {
     throw std::invalid_argument("no kernel can sum this gradient: " + plan_.note);
   }
 
-  // Returns whether it fits.
+  // Fills in the plan for this scatter, and returns whether it fits in the workspace.
   bool TryScatter(Scatter scatter, int64_t workspace_bytes) {
     plan_.scatter = scatter;
     const auto fits = [&] { return WorkspaceBytes(pass_, plan_) <= workspace_bytes; };
@@ -233,14 +233,14 @@ class Planner {
 
   int ChunkLength() const { return Max(hint_.Number("chunk", 64), 1); }
 
-  // Up to sixteen times the fewest, while a band has a row for each group of a block.
+  // Up to sixteen times the fewest bands, as long as each keeps 32 rows.
   int MostBandBits() const {
     int bits = FewestBandBits();
     for (int i = 0; i < 4 && problem_.rows >> bits >= 64; ++i) ++bits;
     return bits;
   }
 
-  // A tile of so many queries is about square.
+  // The lines of a strip, chosen so that a tile of so many queries is about square.
   int LineBits(int64_t queries) const {
     int bits = 0;
     while (4 << 2 * bits <= queries) ++bits;
