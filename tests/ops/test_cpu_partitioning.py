@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxdeform as jd
 from benchmarks import measure
 from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
@@ -82,15 +81,8 @@ def test_likewise_for_the_gradient_of_the_data_alone_in_float64(name, x64):
 
 
 def plans_of(case, threads):
-    """The settings of the forward and the backward pass, each with its kernel's name."""
-    run = both_passes(case, implementation="native")
     with harness.threads(threads):
-        plans = jd.explain(run, case.cotangent, *case.operands)
-    return [{"kernel": plan.kernel, **plan.settings} for plan in plans]
-
-
-def choices(words):
-    return dict(word.split("=") for word in words.split())
+        return harness.plans_of(case)
 
 
 # What the cases above are there to reach, at which number of threads.
@@ -115,7 +107,7 @@ BACKWARD_PLANS = [
 @pytest.mark.parametrize(("name", "threads", "expected"), BACKWARD_PLANS)
 def test_the_cases_reach_the_plans_that_they_are_named_for(name, threads, expected):
     _, backward = plans_of(SHAPES[name](), threads)
-    assert choices(expected).items() <= backward.items()
+    harness.assert_follows(backward, expected)
 
 
 _sampled = {"queries": 200, "heads": 3, "channels": 20}
@@ -144,8 +136,8 @@ def test_a_hint_is_followed_and_gives_the_same_bits_at_any_thread_count(name, hi
     case = HINTED[name]()
     with use_hint(hint):
         forward, backward = plans_of(case, 2)
-        assert choices(hint).items() <= backward.items()
-        assert choices(hint).items() <= (backward | forward).items()
+        harness.assert_follows(backward, hint)
+        harness.assert_follows(backward | forward, hint)
         check(case, "native", thread_counts=(1, 2, 5, 64))
 
 
