@@ -113,7 +113,10 @@ def evaluate(
         compiled = jax.jit(run).lower(*arguments).compile()
     calls = set(native_calls(compiled.as_text()))
     if implementation == "native" and launches:
-        assert calls == {f"{case.op}_forward", f"{case.op}_backward"}
+        # On a GPU, a convolution's kernel has its gradient from the forward pass's columns.
+        only_columns = case.op == "deform_conv" and backend().is_gpu and wanted == (1,)
+        passes = ["forward"] if only_columns else ["forward", "backward"]
+        assert calls == {f"{case.op}_{name}" for name in passes}
     else:
         assert not calls
     for variant in variants(implementation):
