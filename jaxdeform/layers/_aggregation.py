@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,36 @@ from jaxdeform._sampling.calls import merge_axes
 from jaxdeform.layers._base import XAVIER_UNIFORM, ZEROS, Layer, promote, split_last, widen
 from jaxdeform.layers._sharding import depthwise_conv
 
+Linear = Callable[..., nnx.Linear]
+Size = int | Sequence[int]
+
 
 class _Aggregation(Layer):
-    center_feature_scale_proj: nnx.Linear | None
+    """The options, and the sublayers, that DCNv3 and DCNv4 have in common."""
 
-    def _read_window(
+    def __init__(
         self,
         features: int,
-        kernel_size: int | Sequence[int],
-        groups: int,
-        strides: int | Sequence[int],
-        dilation: int | Sequence[int],
-        offset_scale: float,
-        remove_center: bool,
+        kernel_size: int | Sequence[int] = 3,
+        *,
+        groups: int = 4,
+        strides: int | Sequence[int] = 1,
+        dilation: int | Sequence[int] = 1,
+        offset_scale: float = 1.0,
+        depthwise_kernel_size: int | Sequence[int] | None = None,
+        center_feature_scale: bool = False,
+        remove_center: bool = False,
+        use_output_bias: bool = True,
+        precision: jax.lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = XAVIER_UNIFORM,
+        bias_init: nnx.Initializer = ZEROS,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        implementation: Implementation = None,
+        deterministic_grad: bool = False,
+        rngs: nnx.Rngs,
     ) -> None:
+        super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
         self.features = self._check.count("features", features)
         self.kernel_size = self._odd_pair("kernel_size", kernel_size)
         self.groups = self._divisor("groups", groups, features)
@@ -39,7 +55,21 @@ class _Aggregation(Layer):
         self.offset_scale = self._check.finite("offset_scale", offset_scale)
         self.remove_center = bool(remove_center)
 
-    def _odd_pair(self, name: str, value: int | Sequence[int]) -> Pair:
+        linear = self._linear_factory(kernel_init, bias_init, rngs)
+        predictor = functools.partial(linear, dtype=None, kernel_init=ZEROS, bias_init=ZEROS)
+        self._add_input_layers(linear, predictor, depthwise_kernel_size, rngs)
+        self.output_proj = linear(features, features, use_bias=use_output_bias)
+        self.center_feature_scale_proj = (
+            predictor(features, groups) if center_feature_scale else None
+        )
+
+    def _add_input_layers(
+        self, linear: Linear, predictor: Linear, depthwise_size: Size | None, rngs: nnx.Rngs
+    ) -> None:
+        """Adds the sublayers that compute the value, the offsets and the weights."""
+        raise NotImplementedError
+
+    def _odd_pair(self, name: str, value: Size) -> Pair:
         pair = self._check.pair(name, value)
         if math.prod(pair) % 2 == 0:
             self._check.fail(name, "be odd", value)
@@ -54,7 +84,7 @@ class _Aggregation(Layer):
     def _padding(self) -> list[int]:
         return [d * (k // 2) for k, d in zip(self.kernel_size, self.dilation, strict=True)]
 
-    def _depthwise(self, size: int | Sequence[int], rngs: nnx.Rngs) -> nnx.Conv:
+    def _depthwise(self, size: Size, rngs: nnx.Rngs) -> nnx.Conv:
         return nnx.Conv(
             self.features,
             self.features,
@@ -105,53 +135,23 @@ class DCNv3(_Aggregation):
       use_output_bias: whether `output_proj` has a bias.
     """
 
-    def __init__(
-        self,
-        features: int,
-        kernel_size: int | Sequence[int] = 3,
-        *,
-        groups: int = 4,
-        strides: int | Sequence[int] = 1,
-        dilation: int | Sequence[int] = 1,
-        offset_scale: float = 1.0,
-        depthwise_kernel_size: int | Sequence[int] | None = None,
-        center_feature_scale: bool = False,
-        remove_center: bool = False,
-        use_output_bias: bool = True,
-        precision: jax.lax.PrecisionLike = None,
-        kernel_init: nnx.Initializer = XAVIER_UNIFORM,
-        bias_init: nnx.Initializer = ZEROS,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        implementation: Implementation = None,
-        deterministic_grad: bool = False,
-        rngs: nnx.Rngs,
+    def _add_input_layers(
+        self, linear: Linear, predictor: Linear, depthwise_size: Size | None, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
-        self._read_window(
-            features, kernel_size, groups, strides, dilation, offset_scale, remove_center
-        )
-        linear = functools.partial(
-            self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
-        )
-        predictor = functools.partial(linear, dtype=None, kernel_init=ZEROS, bias_init=ZEROS)
-        size = kernel_size if depthwise_kernel_size is None else depthwise_kernel_size
+        features, samples = self.features, self.groups * self._taps
+        size = self.kernel_size if depthwise_size is None else depthwise_size
         self.dw_conv = self._depthwise(size, rngs)
         self.dw_norm = nnx.LayerNorm(
             features,
             epsilon=1e-6,  # The authors', rather than PyTorch's default.
             use_fast_variance=False,
-            param_dtype=param_dtype,
+            param_dtype=self.param_dtype,
             promote_dtype=promote,
             rngs=rngs,
         )
-        self.offset = predictor(features, 2 * groups * self._taps)
-        self.mask = predictor(features, groups * self._taps)
+        self.offset = predictor(features, 2 * samples)
+        self.mask = predictor(features, samples)
         self.input_proj = linear(features, features)
-        self.output_proj = linear(features, features, use_bias=use_output_bias)
-        self.center_feature_scale_proj = (
-            predictor(features, groups) if center_feature_scale else None
-        )
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Takes `[..., Y, X, features]` to `[..., ceil(Y / sy), ceil(X / sx), features]`."""
@@ -201,45 +201,14 @@ class DCNv4(_Aggregation):
       use_output_bias: whether `output_proj` has a bias.
     """
 
-    def __init__(
-        self,
-        features: int,
-        kernel_size: int | Sequence[int] = 3,
-        *,
-        groups: int = 4,
-        strides: int | Sequence[int] = 1,
-        dilation: int | Sequence[int] = 1,
-        offset_scale: float = 1.0,
-        depthwise_kernel_size: int | Sequence[int] | None = None,
-        center_feature_scale: bool = False,
-        remove_center: bool = False,
-        use_output_bias: bool = True,
-        precision: jax.lax.PrecisionLike = None,
-        kernel_init: nnx.Initializer = XAVIER_UNIFORM,
-        bias_init: nnx.Initializer = ZEROS,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        implementation: Implementation = None,
-        deterministic_grad: bool = False,
-        rngs: nnx.Rngs,
+    def _add_input_layers(
+        self, linear: Linear, predictor: Linear, depthwise_size: Size | None, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(dtype, param_dtype, implementation, deterministic_grad, precision)
-        self._read_window(
-            features, kernel_size, groups, strides, dilation, offset_scale, remove_center
-        )
-        linear = functools.partial(
-            self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
-        )
-        predictor = functools.partial(linear, dtype=None, kernel_init=ZEROS, bias_init=ZEROS)
-        size = depthwise_kernel_size
+        features, size = self.features, depthwise_size
         self.offset_mask_dw = None if size is None else self._depthwise(size, rngs)
         # The authors pad these channels to a multiple of 8.
         self.offset_mask = predictor(features, -(-self._used_channels // 8) * 8)
         self.value_proj = linear(features, features)
-        self.output_proj = linear(features, features, use_bias=use_output_bias)
-        self.center_feature_scale_proj = (
-            predictor(features, groups) if center_feature_scale else None
-        )
 
     @property
     def _used_channels(self) -> int:

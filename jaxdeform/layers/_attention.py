@@ -1,6 +1,5 @@
 """Multi-scale deformable attention, with its projections."""
 
-import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -93,9 +92,7 @@ class DeformAttention(PyramidAttention):
         self.spatial_axes = check.spatial_axes(spatial_axes)
         self.offset_dtype = self._float_dtype("offset_dtype", offset_dtype)
 
-        linear = functools.partial(
-            self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
-        )
+        linear = self._linear_factory(kernel_init, bias_init, rngs)
         rays = _rays(self.num_heads, self.num_points, self.spatial_axes)
         self.value_proj = (
             linear(self.memory_features, self.value_features) if use_value_proj else None

@@ -1,5 +1,7 @@
 """The layers' base class, and their dtype helpers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -90,6 +92,11 @@ class Layer(nnx.Module):
         self._check.shape(name, x, layout, sizes)
         return jnp.asarray(x)
 
-    def _linear(self, inputs: int, outputs: int, **options: Any) -> nnx.Linear:
-        options.setdefault("dtype", self.dtype)
-        return nnx.Linear(inputs, outputs, dot_general=dot_general, **self._flax_options, **options)
+    def _linear_factory(
+        self, kernel_init: nnx.Initializer, bias_init: nnx.Initializer, rngs: nnx.Rngs
+    ) -> Callable[..., nnx.Linear]:
+        """`nnx.Linear`, with this layer's options as its defaults."""
+        options = {"kernel_init": kernel_init, "bias_init": bias_init, **self._flax_options}
+        return functools.partial(
+            nnx.Linear, dtype=self.dtype, dot_general=dot_general, rngs=rngs, **options
+        )

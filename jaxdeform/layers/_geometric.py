@@ -1,6 +1,5 @@
 """Geometric kernel attention, with its projections."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -54,9 +53,7 @@ class GeometricKernelAttention(PyramidAttention):
         height, width = self.kernel_size = self._check.pair("kernel_size", kernel_size)
         self.dilation = self._check.pair("dilation", dilation)
 
-        linear = functools.partial(
-            self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
-        )
+        linear = self._linear_factory(kernel_init, bias_init, rngs)
         self.value_proj = linear(features, features)
         self.attention_weights = linear(
             features, num_heads * num_levels * height * width, kernel_init=ZEROS, bias_init=ZEROS

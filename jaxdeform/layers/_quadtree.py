@@ -1,6 +1,5 @@
 """QuadTree attention between two feature maps."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,9 +55,7 @@ class QuadTreeAttention(Layer):
             top_k = top_k[:-1]
         self.top_k, self.variant = self._check.counts("top_k", top_k, num_levels - 1), variant
 
-        linear = functools.partial(
-            self._linear, kernel_init=kernel_init, bias_init=bias_init, rngs=rngs
-        )
+        linear = self._linear_factory(kernel_init, bias_init, rngs)
         self.query_proj = linear(features, features, use_bias=use_bias)
         self.key_proj = linear(features, features, use_bias=use_bias)
         self.value_proj = linear(features, features, use_bias=use_bias)
