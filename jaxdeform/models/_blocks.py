@@ -19,7 +19,6 @@ from jaxdeform.layers._base import split_last, widen
 
 Key = jax.Array | None
 Dtype = DTypeLike | None
-Shapes = tuple[tuple[int, ...], ...]
 Result = TypeVar("Result")
 
 
@@ -93,9 +92,9 @@ class Perceptron(nnx.Module):
         return self.layers[-1](x)
 
 
-def box_head(features: int, rngs: nnx.Rngs, size: float = 0.0) -> Perceptron:
-    """Predicts a correction to a box, which starts out as (0, 0, size, size)."""
-    bias = nnx.initializers.constant(np.array([0.0, 0.0, size, size]))
+def box_head(features: int, rngs: nnx.Rngs, size_bias: float = 0.0) -> Perceptron:
+    """Predicts a correction to a box, which starts out as (0, 0, size_bias, size_bias)."""
+    bias = nnx.initializers.constant(np.array([0.0, 0.0, size_bias, size_bias]))
     zeros = nnx.initializers.zeros
     return Perceptron(features, features, features, 4, kernel_init=zeros, bias_init=bias, rngs=rngs)
 
@@ -153,7 +152,7 @@ class SelfAttention(nnx.Module):
         return self.o_proj(heads.swapaxes(-2, -3).reshape(x.shape))
 
 
-def waves(coordinates: jax.Array, features: int) -> jax.Array:
+def sine_embedding(coordinates: jax.Array, features: int) -> jax.Array:
     """Encodes each of `[..., n]` normalised coordinates as `features` sines and cosines in turn."""
     periods = 10000 ** (np.arange(features // 2, dtype=np.float32) / (features // 2))
     angles = 2 * math.pi * coordinates[..., None] / periods
@@ -167,23 +166,6 @@ def shrink_mask(mask: jax.Array, size: tuple[int, ...]) -> jax.Array:
         for old, new in zip(mask.shape[1:], size, strict=True)
     )
     return mask[:, rows][:, :, columns]
-
-
-def anchors(shapes: Shapes, ratios: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A square on each key, `[B, S, 4]` over the unpadded image, and which ones may be proposed.
-
-    The squares' sides are 5% of the image on the first level, and double with each level. Keys on
-    the padding, or within 1% of the image's edge, propose nothing.
-    """
-    levels = []
-    for level, (height, width) in enumerate(shapes):
-        rows, columns = np.indices((height, width), np.float32).reshape(2, -1)
-        # Round to whole pixels, or a centre at exactly 1% could fall on either side of the limit.
-        filled = jnp.round(ratios[:, level, None] * np.array([width, height], np.float32))
-        centers = (np.stack([columns, rows], -1) + 0.5) / jnp.maximum(filled, 1)
-        levels.append(jnp.concatenate([centers, jnp.full_like(centers, 0.05 * 2**level)], -1))
-    boxes = jnp.concatenate(levels, 1)
-    return boxes, (mask & ((boxes > 0.01) & (boxes < 0.99)).all(-1))[..., None]
 
 
 def take_best(scores: jax.Array, count: int, *arrays: jax.Array) -> list[jax.Array]:

@@ -12,6 +12,35 @@ Config = TypeVar("Config")
 CHECK = Checks("config.json")
 
 
+@dataclasses.dataclass(frozen=True)
+class Common:
+    """The fields that both detectors' configurations have."""
+
+    num_queries: int = 300
+    d_model: int = 256
+    decoder_n_points: int = 4
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    class_cost: float = 1
+    bbox_cost: float = 5
+    giou_cost: float = 2
+    bbox_loss_coefficient: float = 5
+    giou_loss_coefficient: float = 2
+    focal_alpha: float = 0.25
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """These settings as the keywords of `detection_loss`."""
+        return {
+            "l1_weight": self.bbox_loss_coefficient,
+            "giou_weight": self.giou_loss_coefficient,
+            "alpha": self.focal_alpha,
+            "class_cost": self.class_cost,
+            "l1_cost": self.bbox_cost,
+            "giou_cost": self.giou_cost,
+        }
+
+
 def require(settings: Settings, check: Checks = CHECK, **supported: Any) -> None:
     """Raises if any of these settings is present with another value."""
     for name, value in supported.items():

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxdeform import pyramid
 from jaxdeform._core.settings import Implementation
 from jaxdeform.models import _blocks, _config, _files, _resnet
-from jaxdeform.models._blocks import Dtype, Key, dropout, layer_norm, run, split_key, waves
+from jaxdeform.models._blocks import Dtype, Key, dropout, layer_norm, run, split_key
 from jaxdeform.models._detector import Detector, Outputs
 from jaxdeform.models._loss import detection_loss
 from jaxdeform.models._transformer import DecoderLayer, Encoder, Memory, Rates
@@ -29,11 +29,9 @@ _FILE_NAMES = [
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(_config.Common):
     """The fields of transformers' `DeformableDetrConfig` that this model reads."""
 
-    num_queries: int = 300
-    d_model: int = 256
     num_feature_levels: int = 4
     encoder_layers: int = 6
     encoder_ffn_dim: int = 1024
@@ -42,21 +40,12 @@ class Config:
     decoder_layers: int = 6
     decoder_ffn_dim: int = 1024
     decoder_attention_heads: int = 8
-    decoder_n_points: int = 4
     with_box_refine: bool = False
     two_stage: bool = False
     two_stage_num_proposals: int = 300
     tie_word_embeddings: bool = True
-    dropout: float = 0.1
     activation_dropout: float = 0.0
-    attention_dropout: float = 0.0
     auxiliary_loss: bool = False
-    class_cost: float = 1
-    bbox_cost: float = 5
-    giou_cost: float = 2
-    bbox_loss_coefficient: float = 5
-    giou_loss_coefficient: float = 2
-    focal_alpha: float = 0.25
 
     def __post_init__(self) -> None:
         _config.require_divisors(
@@ -73,10 +62,10 @@ class Config:
 
 
 def _sine_positions(mask: jax.Array, features: int) -> jax.Array:
-    """`[B, Y, X, features]`: waves along y, then along x, scaled to each unpadded image."""
+    """`[B, Y, X, features]`: the embedding of y, then of x, as fractions of the unpadded image."""
     filled = mask.astype(jnp.float32)
     places = [(filled.cumsum(i) - 0.5) / (filled.sum(i, keepdims=True) + 1e-6) for i in (1, 2)]
-    return waves(jnp.stack(places, -1), features // 2)
+    return _blocks.sine_embedding(jnp.stack(places, -1), features // 2)
 
 
 def _inverse_sigmoid(x: jax.Array) -> jax.Array:
@@ -155,8 +144,7 @@ class Transformer(nnx.Module):
             for i, level_mask in enumerate(masks)
         ]
 
-        x, shapes = pyramid.flatten(levels)
-        flat_mask, ratios = pyramid.flatten(masks, feature_axes=0)[0], pyramid.valid_ratios(masks)
+        x, shapes, flat_mask, ratios = Memory.flatten(levels, masks)
         keys = split_key(key, 2)
         x = dropout(x, self.rate, keys[0])
         x = self.encoder(x, pyramid.flatten(positions)[0], flat_mask, shapes, ratios, keys[1])
@@ -208,17 +196,19 @@ class DeformableDetr(Detector):
         )
 
         # A list holds a head for each decoder layer and then one for the proposals, or a single
-        # head that all layers share. A refining head corrects a size, rather than setting it.
+        # head that all layers share.
         refines, features = self.config.with_box_refine, self.config.d_model
-        count = self._num_heads if refines or not self.config.tie_word_embeddings else 1
-        sizes = [0 if refines and (i or self.config.two_stage) else -2 for i in range(count)]
+        count = self._num_predictions if refines or not self.config.tie_word_embeddings else 1
+        # A head that sets a box's size starts at sigmoid(-2). One that corrects a size starts at 0.
+        biases = [0 if refines and (i or self.config.two_stage) else -2 for i in range(count)]
         self.class_embed = nnx.List(
             [_blocks.class_head(features, len(self.id2label), rngs) for _ in range(count)]
         )
-        self.bbox_embed = nnx.List([_blocks.box_head(features, rngs, size) for size in sizes])
+        self.bbox_embed = nnx.List([_blocks.box_head(features, rngs, bias) for bias in biases])
 
     @property
-    def _num_heads(self) -> int:
+    def _num_predictions(self) -> int:
+        """Each decoder layer makes one, and so does the first stage."""
         return self.config.decoder_layers + self.config.two_stage
 
     @property
@@ -230,10 +220,10 @@ class DeformableDetr(Detector):
         keys = split_key(key, len(layers) + 1)
         memory = self.model.encode(images, mask, keys[-1])
         if self.config.two_stage:
-            proposals = self._propose(memory)
-            scores, boxes = proposals[0][..., 0], jax.lax.stop_gradient(proposals[1])
+            proposals = logits, boxes = self._propose(memory)
+            scores, boxes = logits[..., 0], jax.lax.stop_gradient(boxes)
             (references,) = _blocks.take_best(scores, self.config.two_stage_num_proposals, boxes)
-            embedded = waves(references, self.config.d_model // 2)
+            embedded = _blocks.sine_embedding(references, self.config.d_model // 2)
             queries = self.model.pos_trans_norm(self.model.pos_trans(embedded))
             positions, x = jnp.split(queries, 2, -1)
         else:
@@ -252,10 +242,11 @@ class DeformableDetr(Detector):
 
     def _propose(self, memory: Memory) -> tuple[jax.Array, jax.Array]:
         """The first stage: logits and a box for each key. The first class means "an object"."""
-        if (count := self.config.two_stage_num_proposals) > (keys := memory.mask.shape[1]):
+        count, keys = self.config.two_stage_num_proposals, memory.mask.shape[1]
+        if count > keys:
             expected = f"be large enough for two_stage_num_proposals={count} keys"
             self._check.fail("images", expected, f"{keys} keys")
-        anchors, is_valid = _blocks.anchors(memory.shapes, memory.ratios, memory.mask)
+        anchors, is_valid = memory.anchors()
         x = self.model.enc_output(jnp.where(is_valid, memory.features, 0.0))
         x = self.model.enc_output_norm(x)
         boxes = jnp.where(is_valid, _refine(anchors, self.bbox_embed[-1](x)), 1.0)
@@ -273,16 +264,8 @@ class DeformableDetr(Detector):
           proposals: whether a two-stage model also trains its first stage, as its authors do.
             transformers does not, so `False` gives its value.
         """
-        config = self.config
-        options: dict[str, Any] = {
-            "l1_weight": config.bbox_loss_coefficient,
-            "giou_weight": config.giou_loss_coefficient,
-            "alpha": config.focal_alpha,
-            "class_cost": config.class_cost,
-            "l1_cost": config.bbox_cost,
-            "giou_cost": config.giou_cost,
-        }
-        first = 0 if config.auxiliary_loss else -1
+        options = self.config.loss_options
+        first = 0 if self.config.auxiliary_loss else -1
         predictions = outputs.layer_logits[first:], outputs.layer_boxes[first:]
         total = detection_loss(*predictions, labels, boxes, **options)
         if proposals and outputs.proposal_logits is not None and outputs.proposal_boxes is not None:
@@ -301,7 +284,7 @@ class DeformableDetr(Detector):
         return {"class_embed": self.config.two_stage, "bbox_embed": self.config.with_box_refine}
 
     def _from_file(self, arrays: _files.Arrays) -> _files.Arrays:
-        """Also makes the layers share a kind of head wherever transformers would."""
+        """Also rebuilds the lists of heads, so that layers share one where transformers' would."""
         arrays = _files.from_file(arrays, self._file_names)
         for kind, is_in_decoder in self._heads_in_decoder.items():
             for alias in [name for name in arrays if name.startswith(f"model.decoder.{kind}.")]:
@@ -311,10 +294,11 @@ class DeformableDetr(Detector):
             # A shared head is saved once, or as equal copies.
             later = _later_heads(arrays, kind)
             are_copies = all(np.array_equal(arrays[k], arrays.get(later[k], ())) for k in later)
-            count = self._num_heads
+            count = self._num_predictions
             if are_copies and self.config.tie_word_embeddings and not is_in_decoder:
                 arrays, count = {name: x for name, x in arrays.items() if name not in later}, 1
-            setattr(self, kind, nnx.List([nnx.clone(getattr(self, kind)[0]) for _ in range(count)]))
+            head = getattr(self, kind)[0]
+            setattr(self, kind, nnx.List([nnx.clone(head) for _ in range(count)]))
         return arrays
 
     def _to_file(self, arrays: _files.Arrays) -> _files.Arrays:

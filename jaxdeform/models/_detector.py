@@ -170,21 +170,21 @@ class Detector(nnx.Module):
         (folder / "preprocessor_config.json").write_text(self._preprocessor_settings + "\n")
 
     def _picture(self, name: str, image: Any) -> np.ndarray:
-        image = (
-            np.asarray(image.convert("RGB")) if hasattr(image, "convert") else image
-        )  # From PIL.
-        self._check.shape(
-            name, self._check.array(name, image, [np.uint8], "dtype uint8"), "Y X 3", {}
-        )
+        if hasattr(image, "convert"):  # It is a PIL image.
+            image = np.asarray(image.convert("RGB"))
+        image = self._check.array(name, image, [np.uint8], "dtype uint8")
+        self._check.shape(name, image, "Y X 3", {})
         if not image.size:
             self._check.fail(name, "have at least one pixel", image.shape)
         return np.asarray(image)
 
     @property
     def _max_detections(self) -> int:
+        """How many of the best scores `detect` considers, as transformers' post-processing does."""
         raise NotImplementedError
 
     def _forward(self, images: jax.Array, mask: jax.Array, key: Key, evaluate: bool) -> Outputs:
+        """Takes checked arguments. `key` is for dropout, and `evaluate` is false in training."""
         raise NotImplementedError
 
     def _from_file(self, arrays: _files.Arrays) -> _files.Arrays:
@@ -192,10 +192,11 @@ class Detector(nnx.Module):
         raise NotImplementedError
 
     def _to_file(self, arrays: _files.Arrays) -> _files.Arrays:
+        """The inverse of `_from_file`."""
         raise NotImplementedError
 
 
 @jax.jit
 def _predict(model: Detector, images: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    outputs = model._forward(images, mask, None, True)
+    outputs = model._forward(images, mask, key=None, evaluate=True)
     return jax.nn.sigmoid(outputs.logits[0]), outputs.boxes[0]

@@ -128,7 +128,7 @@ class Dinov2(nnx.Module):
         count, (height, width) = self.config.num_windows, self._window_size(images)
         class_token, patches = self.embeddings(images)
         features = patches.shape[-1]
-        # transformers has `width` and `height` in this order, so we do too: see `_window_size`.
+        # This swaps `width` and `height`, as transformers does. `_window_size` warns if it matters.
         windows = reshape_each(patches, count, width, count, height, features).swapaxes(2, 3)
         x = reshape_each(windows, count**2, height * width, features)
         x = jnp.concatenate([jnp.zeros_like(x[:, :, :1]) + class_token, x], 2)

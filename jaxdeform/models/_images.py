@@ -30,9 +30,8 @@ def resize_taps(
     indices = np.floor(centers - radius).astype(int) + 1 + np.arange(math.ceil(2 * radius))
     t = np.abs(indices - centers) / width
     if cubic:
-        weights = np.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2) * (
-            t < 2
-        )
+        inner, outer = (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2
+        weights = np.select([t < 1, t < 2], [inner, outer])
     else:
         weights = np.maximum(1 - t, 0)
     weights *= (indices >= 0) & (indices < old)

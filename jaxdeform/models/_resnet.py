@@ -65,15 +65,17 @@ class Block(nnx.Module):
         dtype: Dtype,
         rngs: nnx.Rngs,
     ) -> None:
-        linear = functools.partial(conv, rngs=rngs, use_bias=False, dtype=dtype)
+        new_conv = functools.partial(conv, rngs=rngs, use_bias=False, dtype=dtype)
         inner = outputs // 4 if bottleneck else outputs
-        self.conv1 = linear(inputs, inner, 1, 1) if bottleneck else linear(inputs, inner, 3, stride)
-        self.conv2 = linear(inner, inner, 3, stride if bottleneck else 1)
+        # A bottleneck's convolutions are 1x1, 3x3 and 1x1. A basic block has two of 3x3.
+        # In both, the first 3x3 has the stride.
+        self.conv1 = new_conv(inputs, inner, 1 if bottleneck else 3, 1 if bottleneck else stride)
+        self.conv2 = new_conv(inner, inner, 3, stride if bottleneck else 1)
         self.bn1, self.bn2 = norm(inner), norm(inner)
-        self.conv3 = linear(inner, outputs, 1, 1) if bottleneck else None
+        self.conv3 = new_conv(inner, outputs, 1, 1) if bottleneck else None
         self.bn3 = norm(outputs) if bottleneck else None
         self.downsample = (
-            nnx.Sequential(linear(inputs, outputs, 1, stride), norm(outputs))
+            nnx.Sequential(new_conv(inputs, outputs, 1, stride), norm(outputs))
             if stride != 1 or inputs != outputs
             else None
         )

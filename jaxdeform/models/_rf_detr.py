@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxdeform import pyramid
 from jaxdeform._core.settings import Implementation
 from jaxdeform.models import _blocks, _config, _files
-from jaxdeform.models._blocks import Dtype, Key, layer_norm, run, split_key, waves
+from jaxdeform.models._blocks import Dtype, Key, layer_norm, run, split_key
 from jaxdeform.models._detector import Detector, Outputs
 from jaxdeform.models._dinov2 import Dinov2
 from jaxdeform.models._loss import detection_loss
@@ -55,12 +54,10 @@ _DEFAULT_BACKBONE = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(_config.Common):
     """The fields of transformers' `RfDetrConfig` that this model reads."""
 
-    num_queries: int = 300
     group_detr: int = 13
-    d_model: int = 256
     hidden_expansion: float = 0.5
     c2f_num_blocks: int = 3
     layer_norm_eps: float = 1e-5
@@ -68,17 +65,9 @@ class Config:
     decoder_ffn_dim: int = 2048
     decoder_self_attention_heads: int = 8
     decoder_cross_attention_heads: int = 16
-    decoder_n_points: int = 4
-    dropout: float = 0.1
-    attention_dropout: float = 0.0
     auxiliary_loss: bool = True
     class_cost: float = 2
-    bbox_cost: float = 5
-    giou_cost: float = 2
     class_loss_coefficient: float = 1
-    bbox_loss_coefficient: float = 5
-    giou_loss_coefficient: float = 2
-    focal_alpha: float = 0.25
 
     def __post_init__(self) -> None:
         heads = "decoder_self_attention_heads", "decoder_cross_attention_heads"
@@ -164,14 +153,13 @@ class Transformer(nnx.Module):
         )
 
     def encode(self, images: jax.Array, mask: jax.Array, key: Key, remat: bool) -> Memory:
-        x = run(self.backbone["projector"], self.backbone["backbone"](images, key), remat=remat)
-        masks = [_blocks.shrink_mask(mask, x.shape[1:3])]
-        flat_mask, _ = pyramid.flatten(masks, feature_axes=0)
-        return Memory(*pyramid.flatten([x]), flat_mask, pyramid.valid_ratios(masks))
+        maps = self.backbone["backbone"](images, key)
+        level = run(self.backbone["projector"], maps, remat=remat)
+        return Memory.flatten([level], [_blocks.shrink_mask(mask, level.shape[1:3])])
 
     def propose(self, memory: Memory, count: int, groups: int) -> tuple[jax.Array, jax.Array]:
         """The logits and boxes of each group's `count` best keys, one group after another."""
-        anchors, is_valid = _blocks.anchors(memory.shapes, memory.ratios, memory.mask)
+        anchors, is_valid = memory.anchors()
         features, anchors = (jnp.where(is_valid, x, 0.0) for x in (memory.features, anchors))
 
         def classify(group: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -260,17 +248,17 @@ class RFDetr(Detector):
         shifts = model.reference_point_embed.embedding[: groups * count]
         references = _refine(jax.lax.stop_gradient(proposals[1]), shifts)
         center_x, center_y, width, height = jnp.split(memory.on_levels(references)[:, :, 0], 4, -1)
-        places = jnp.concatenate([center_y, center_x, width, height], -1)
-        positions = decoder["ref_point_head"](waves(places, self.config.d_model // 2))
+        y_first = jnp.concatenate([center_y, center_x, width, height], -1)
+        embedded = _blocks.sine_embedding(y_first, self.config.d_model // 2)
+        positions = decoder["ref_point_head"](embedded)
         x = _blocks.for_each_image(model.query_feat.embedding[: groups * count], memory.features)
         outputs = []
         for i, layer in enumerate(decoder["layers"]):
             arguments = x, positions, references, memory, keys[i], groups
             x, sampling = run(layer, *arguments, remat=self.remat)
             y = decoder["layernorm"](x)
-            outputs.append(
-                (self.class_embed(y), _refine(references, self.bbox_embed(y)), *sampling)
-            )
+            boxes = _refine(references, self.bbox_embed(y))
+            outputs.append((self.class_embed(y), boxes, *sampling))
         return Outputs.stack(outputs, proposals)
 
     def loss(self, outputs: Outputs, labels: ArrayLike, boxes: ArrayLike) -> jax.Array:
@@ -285,10 +273,11 @@ class RFDetr(Detector):
         """
         config = self.config
         groups = outputs.logits.shape[1] // config.num_queries
+        first = 0 if config.auxiliary_loss else -1
 
         def by_group(by_layer: jax.Array, proposed: Any) -> jax.Array:
-            """`[stages, groups, B, num_queries, n]`."""
-            x = jnp.concatenate([proposed[None], by_layer[0 if config.auxiliary_loss else -1 :]])
+            """`[stages, groups, B, num_queries, n]`. The proposals are the first stage."""
+            x = jnp.concatenate([proposed[None], by_layer[first:]])
             return x.reshape(*x.shape[:2], groups, config.num_queries, x.shape[-1]).swapaxes(1, 2)
 
         total = detection_loss(
@@ -297,13 +286,8 @@ class RFDetr(Detector):
             labels,
             boxes,
             class_weight=config.class_loss_coefficient,
-            l1_weight=config.bbox_loss_coefficient,
-            giou_weight=config.giou_loss_coefficient,
-            alpha=config.focal_alpha,
             iou_aware=True,
-            class_cost=config.class_cost,
-            l1_cost=config.bbox_cost,
-            giou_cost=config.giou_cost,
+            **config.loss_options,
         )
         return total / groups
 

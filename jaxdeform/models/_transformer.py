@@ -1,9 +1,10 @@
 """The encoder and decoder layers around `DeformAttention`, under transformers' names."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxdeform import pyramid
@@ -12,7 +13,6 @@ from jaxdeform.models._blocks import (
     FeedForward,
     Key,
     SelfAttention,
-    Shapes,
     dropout,
     layer_norm,
     run,
@@ -35,14 +35,36 @@ class Memory(NamedTuple):
     """The flattened pyramid that a decoder reads."""
 
     features: jax.Array  # [B, S, features]
-    shapes: Shapes
+    shapes: tuple[tuple[int, ...], ...]
     mask: jax.Array  # [B, S], False on padding.
     ratios: jax.Array  # [B, L, 2]: how much of each level's width and height the image fills.
+
+    @classmethod
+    def flatten(cls, levels: list[jax.Array], masks: list[jax.Array]) -> Self:
+        """From each level's map `[B, Y, X, features]` and mask `[B, Y, X]`."""
+        mask, _ = pyramid.flatten(masks, feature_axes=0)
+        return cls(*pyramid.flatten(levels), mask, pyramid.valid_ratios(masks))
 
     def on_levels(self, references: jax.Array) -> jax.Array:
         """Points or boxes `[B, Q, n]` over the unpadded image, as `[B, Q, L, n]` on each level."""
         scales = jnp.concatenate([self.ratios] * (references.shape[-1] // 2), -1)
         return references[:, :, None] * scales[:, None]
+
+    def anchors(self) -> tuple[jax.Array, jax.Array]:
+        """A square on each key, `[B, S, 4]` over the unpadded image, and which may be proposed.
+
+        The squares' sides are 5% of the image on the first level, and double with each level. Keys
+        on the padding, or within 1% of the image's edge, propose nothing.
+        """
+        levels = []
+        for level, (height, width) in enumerate(self.shapes):
+            rows, columns = np.indices((height, width), np.float32).reshape(2, -1)
+            # Round to whole pixels, or a centre at exactly 1% could fall on either side of it.
+            filled = jnp.round(self.ratios[:, level, None] * np.array([width, height], np.float32))
+            centers = (np.stack([columns, rows], -1) + 0.5) / jnp.maximum(filled, 1)
+            levels.append(jnp.concatenate([centers, jnp.full_like(centers, 0.05 * 2**level)], -1))
+        boxes = jnp.concatenate(levels, 1)
+        return boxes, (self.mask & ((boxes > 0.01) & (boxes < 0.99)).all(-1))[..., None]
 
 
 class EncoderLayer(nnx.Module):
