@@ -18,7 +18,7 @@ from jaxdeform._ops.deform_attention import DeformAttention
 from jaxdeform._ops.deform_conv import DeformConv
 from jaxdeform._ops.fused_deform_attention import FusedDeformAttention
 from jaxdeform._ops.sample import Sample
-from jaxdeform._sampling.geometry import FAR, INTERPOLANTS
+from jaxdeform._sampling.geometry import FAR, INTERPOLANTS, zero_masked
 from jaxdeform._sampling.windows import Window
 
 # Normalising a float32 coordinate moves it by up to side / 2^23 pixels: an eighth at this length.
@@ -116,8 +116,7 @@ def _attention(op: DeformAttention, buffers: Buffers, opset: int) -> jax.Array |
         )
         terms.append(_sum_of_samples(rows, tuple(image), 2 * locations - 1, weights))
         first += points
-    result = functools.reduce(jnp.add, terms)
-    return jnp.where(buffers["mask"][..., None, None], result, 0) if "mask" in buffers else result
+    return zero_masked(functools.reduce(jnp.add, terms), buffers.get("mask"))
 
 
 @_by_operators.register

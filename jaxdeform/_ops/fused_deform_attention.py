@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdeform._core import sharding
@@ -16,6 +15,7 @@ from jaxdeform._core.operands import Operand
 from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._ops.deform_attention import METHODS, DeformAttention, Method
 from jaxdeform._sampling import levels
+from jaxdeform._sampling.geometry import zero_masked
 from jaxdeform._sampling.level_table import Shapes, Starts
 from jaxdeform._sampling.references import Placement, check_references
 
@@ -159,10 +159,8 @@ class FusedDeformAttention(DeformAttention):
         """The buffers on which `DeformAttention` gives the same result, computed in plain JAX."""
         others = dict(buffers)
         floats = [others.pop(role) for role in ("references", "coordinates", "weights")]
-        if (mask := buffers.get("mask")) is not None:  # A NaN here would reach the gradients.
-            floats = [
-                jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0) for x in floats
-            ]
+        # A masked query's NaN would otherwise reach the gradients.
+        floats = [zero_masked(x, buffers.get("mask")) for x in floats]
         references, offsets, logits = (x.astype(wide_dtype(buffers["data"].dtype)) for x in floats)
         sides = self.table_by_sample(buffers)[..., :-1]
         return others | {

@@ -157,10 +157,8 @@ class _Layout:
         if op.channel_axis is None:
             outer, inner = 1, math.prod(example)
         else:
-            outer, inner = (
-                math.prod(example[: op.channel_axis]),
-                math.prod(example[op.channel_axis :][1:]),
-            )
+            outer = math.prod(example[: op.channel_axis])
+            inner = math.prod(example[op.channel_axis :][1:])
 
         # If a channel's runs are too short to fill a vector, treat them as more channels, and
         # repeat the slopes to match.

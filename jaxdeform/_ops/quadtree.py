@@ -126,9 +126,8 @@ class QuadtreeAggregate(SamplingOp):
             return _matmul(score, plain.take_rows(rows, index))
 
         index, score = _heads_first(buffers["coordinates"], 3), _heads_first(buffers["weights"], 4)
-        return plain.map_heads(
-            aggregate, buffers["data"], [index, score], index.shape[-1]
-        ).swapaxes(-3, -2)
+        result = plain.map_heads(aggregate, buffers["data"], [index, score], index.shape[-1])
+        return result.swapaxes(-3, -2)
 
     def splits(self, sizes: Sizes) -> list[Split]:
         return [Split("N"), Split("H"), Split("F"), Split("D")]
@@ -152,9 +151,8 @@ class QuadtreeScore(Op):
             return jnp.where(inside[..., None, :], scores, 0)
 
         index, query = _heads_first(buffers["coordinates"], 3), buffers["vectors"].swapaxes(-3, -2)
-        return jnp.moveaxis(
-            plain.map_heads(score, buffers["data"], [index, query], index.shape[-1]), -3, -1
-        )
+        scores = plain.map_heads(score, buffers["data"], [index, query], index.shape[-1])
+        return jnp.moveaxis(scores, -3, -1)
 
     def splits(self, sizes: Sizes) -> list[Split]:
         return [Split(axis) for axis in self.result_axes.split()]

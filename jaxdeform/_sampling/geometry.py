@@ -43,6 +43,13 @@ def with_rank(x: ArrayLike, rank: int) -> jax.Array:
     return jax.lax.expand_dims(x, range(rank - jnp.ndim(x)))
 
 
+def zero_masked(x: jax.Array, mask: ArrayLike | None) -> jax.Array:
+    """`x`, with zeros where a mask over its leading axes is `False`."""
+    if mask is None:
+        return x
+    return jnp.where(jnp.expand_dims(mask, range(jnp.ndim(mask), x.ndim)), x, 0)
+
+
 def divide(x: jax.Array, divisor: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """`divmod` for non-negative int32. It avoids `rem`, which jax2onnx lacks on symbolic shapes."""
     divisor = jnp.asarray(divisor, jnp.int32)
@@ -147,10 +154,8 @@ def corners(
         if jnp.issubdtype(position.dtype, jnp.integer):
             anchor, weights, is_number = position, [jnp.asarray(1.0)], jnp.array(True)
         else:
-            (whole, weights), is_number = (
-                _anchor_and_weights(position, method),
-                ~jnp.isnan(position),
-            )
+            whole, weights = _anchor_and_weights(position, method)
+            is_number = ~jnp.isnan(position)
             anchor = jnp.where(is_number, whole, 0).astype(jnp.int32) + origin
         pixels = [PADDINGS[rule](anchor + tap, size) for tap in interpolant.taps]
         product = [

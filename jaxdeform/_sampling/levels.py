@@ -45,16 +45,13 @@ def _names(is_fused: bool) -> tuple[str, str]:
 def _operands(
     samples: str, rank: int, integers: bool, interpolates: bool, is_fused: bool
 ) -> list[Operand]:
-    merged, (locations, weights) = product_of(samples), _names(is_fused)
+    locations, weights = _names(is_fused)
+    axes, buffer = f"... Q H {samples}", f"Q H {product_of(samples)}"
+    coordinates = Operand(locations, f"{axes} {rank}", "coordinates", f"{buffer} {rank}")
     return [
         _VALUE,
-        Operand(
-            *(locations, f"... Q H {samples} {rank}"),
-            *("coordinates", f"Q H {merged} {rank}"),
-            kind="integers" if integers else "floats",
-            has_gradient=interpolates,
-        ),
-        Operand(weights, f"... Q H {samples}", "weights", f"Q H {merged}", is_logits=is_fused),
+        coordinates._replace(kind="integers" if integers else "floats", has_gradient=interpolates),
+        Operand(weights, axes, "weights", buffer, is_logits=is_fused),
         # The sides and the start of each sample's level, unless the levels are static.
         Operand("table", f"N {rank + 1}", "table", kind="integers"),
         Operand("query_mask", "... Q", "mask", kind="booleans"),
@@ -145,12 +142,8 @@ class LevelOp(SamplingOp):
         if self.levels.table is None:
             weights = jnp.where(table[..., 0] > 0, weights, jnp.nan)  # The table is broken.
         *sizes, start = jnp.unstack(geometry.with_rank(table, locations.ndim), axis=-1)
-        if "mask" in buffers:
-            live = buffers["mask"][..., None, None]
-            locations, weights = (
-                jnp.where(live[..., None], locations, 0),
-                jnp.where(live, weights, 0),
-            )
+        mask = buffers.get("mask")
+        locations, weights = (geometry.zero_masked(x, mask) for x in (locations, weights))
 
         def attend(rows: jax.Array, locations: jax.Array, weights: jax.Array) -> jax.Array:
             if jnp.issubdtype(locations.dtype, jnp.floating):
@@ -161,7 +154,7 @@ class LevelOp(SamplingOp):
             )
 
         result = plain.map_heads(attend, buffers["data"], [locations, weights], weights.shape[-1])
-        return jnp.where(live, result, 0) if "mask" in buffers else result
+        return geometry.zero_masked(result, mask)
 
     def splits(self, sizes: Sizes) -> list[Split]:
         return [Split("Q"), Split("H"), Split("D")]
@@ -186,11 +179,9 @@ class LevelOp(SamplingOp):
         elif len(points) <= MAX_STATIC_LEVELS:
             attributes["points_per_level"] = points
         # The kernels take these two for each example.
-        buffers = {
-            role: caller.merge(x, *x.shape[len(caller.batch) :])
-            if role in ("table", "first_query")
-            else x
-            for role, x in buffers.items()
-        }
+        buffers = dict(buffers)
+        for role in "table", "first_query":
+            if (x := buffers.get(role)) is not None:
+                buffers[role] = caller.merge(x, *x.shape[len(caller.batch) :])
         corners = 2**rank if self.operands[1].is_differentiable else 1
         return Sampling(caller, buffers, attributes, queries, queries * samples, corners)

@@ -119,9 +119,8 @@ def map_heads(
 
     total = queries * samples * heads * channels
     # If most rows are never read, transposing the data by head costs more than the sampling.
-    if not tracing.may_loop(total, rows) or total <= max(
-        STEP_ELEMENTS, rows * heads * channels // 4
-    ):
+    few = rows * heads * channels // 4
+    if not tracing.may_loop(total, rows) or total <= max(STEP_ELEMENTS, few):
         return some_heads(data, *operands, size=math.inf)
     # Each step of the backward pass also touches the head's whole gradient. To amortise that, a
     # step takes at least twice as many samples as the head has rows.

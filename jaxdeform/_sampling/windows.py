@@ -75,10 +75,8 @@ class Window:
         dilation: int | Sequence[int],
     ) -> "Window":
         rank = len(image)
-        strides, dilation = (
-            check.counts("strides", strides, rank),
-            check.counts("dilation", dilation, rank),
-        )
+        strides = check.counts("strides", strides, rank)
+        dilation = check.counts("dilation", dilation, rank)
         spans = [d * (k - 1) + 1 for k, d in zip(shape, dilation, strict=True)]
         rule = read_padding(check, padding, rank)
         pads = (

@@ -3,21 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxdeform._core.checks import Sizes
 from jaxdeform._sampling.calls import merge_axes
+from jaxdeform._sampling.geometry import zero_masked
 from jaxdeform._sampling.level_table import Shapes, Table, read_integers
 from jaxdeform.layers._base import Layer, split_last, widen
-
-
-def zero_masked(x: jax.Array, mask: Any) -> jax.Array:
-    """`x`, with zeros where a mask over its leading axes is `False`."""
-    if mask is None:
-        return x
-    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x, 0)
 
 
 class PyramidAttention(Layer):
