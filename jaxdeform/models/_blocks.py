@@ -99,6 +99,12 @@ def box_head(features: int, rngs: nnx.Rngs, size_bias: float = 0.0) -> Perceptro
     return Perceptron(features, features, features, 4, kernel_init=zeros, bias_init=bias, rngs=rngs)
 
 
+@jax.checkpoint
+def _gelu(x: jax.Array) -> jax.Array:
+    """The backward pass keeps only `x`, as in PyTorch, and not two more arrays of its size."""
+    return jax.nn.gelu(x, approximate=False)
+
+
 class FeedForward(nnx.Module):
     """`rate` is that of the dropout between the two linear maps."""
 
@@ -118,7 +124,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: jax.Array, key: Key = None) -> jax.Array:
         x = self.fc1(x)
-        x = jax.nn.gelu(x, approximate=False) if self.gelu else jax.nn.relu(x)
+        x = _gelu(x) if self.gelu else jax.nn.relu(x)
         return self.fc2(dropout(x, self.rate, key))
 
 
@@ -147,8 +153,13 @@ class SelfAttention(nnx.Module):
             split_last(y, self.num_heads, depth).swapaxes(-2, -3)
             for y in (self.q_proj(placed), self.k_proj(placed), self.v_proj(x))
         )
-        weights = jax.nn.softmax(widen((queries * depth**-0.5) @ keys.swapaxes(-1, -2)))
-        heads = dropout(weights, self.rate, key).astype(values.dtype) @ values
+        logits = widen((queries * depth**-0.5) @ keys.swapaxes(-1, -2))
+        # Divide by the softmax's sum after the product. The backward pass then keeps only one
+        # `[T, T]` array for each head, where `jax.nn.softmax` would have it keep two.
+        weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+        kept = dropout(weights, self.rate, key).astype(values.dtype)
+        sums = jnp.matmul(kept, values, preferred_element_type=weights.dtype)
+        heads = sums / weights.sum(-1, keepdims=True)
         return self.o_proj(heads.swapaxes(-2, -3).reshape(x.shape))
 
 

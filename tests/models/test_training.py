@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
+from jaxdeform.models import _dinov2
 from tests.models import tiny
 from tests.models.tiny import LABELS, TARGETS
 from tests.support.harness import assert_close, collectives, native_calls
@@ -99,3 +100,15 @@ def test_each_dropout_draws_anew_in_training_and_is_off_otherwise(kind, name):
     np.testing.assert_array_equal(call(model), call(model))
     model.train()
     assert np.abs(call(model) - call(model)).max() > 1e-3
+
+
+def test_the_backward_pass_keeps_one_attention_matrix_and_no_intermediate_of_the_gelu():
+    config = _dinov2.Config(hidden_size=8, num_attention_heads=2, mlp_ratio=3)
+
+    def residuals(x):
+        layer = _dinov2.Layer(config, False, None, nnx.Rngs(0))
+        return jax.vjp(lambda x: layer(x, None), x)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(residuals, jnp.zeros((2, 3, 5, 8))))
+    assert [x.shape[-2:] for x in kept].count((5, 5)) == 1
+    assert [x.shape[-2:] for x in kept].count((5, 24)) == 1  # The GELU's input.
