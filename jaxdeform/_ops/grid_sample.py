@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdeform._core import tracing
+from jaxdeform._core import sharding, tracing
 from jaxdeform._core.apply import apply
 from jaxdeform._core.checks import Checks, Sizes, is_static
 from jaxdeform._core.op import Shape, wide_dtype
@@ -84,6 +84,7 @@ def affine_grid(
 
 def _affine_grid(image: Shape, align_corners: bool, matrix: jax.Array) -> jax.Array:
     rank = len(image)
+    (matrix,) = sharding.shard_alike([matrix], 1)
     matrix = jnp.expand_dims(matrix.astype(wide_dtype(matrix.dtype)), range(1, rank + 1))
     # Sum the terms elementwise, since an accelerator's matrix product may round its operands.
     grid = matrix[..., rank]

@@ -61,7 +61,7 @@ def local_correlation(
     sides = shape_of(image, arguments.sizes)
     pixels.check_image(check, "x", sides)
     op = LocalCorrelation(arguments.operands, points, sides, method, rules)
-    dtype = jnp.promote_types(queries.dtype, data.dtype)
+    dtype = jnp.promote_types(jnp.result_type(queries), jnp.result_type(data))
     data, queries = (y if y.dtype == dtype else y.astype(dtype) for y in (data, queries))
     return apply(op, settings, data, op.float_coordinates(check, positions, data), queries)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdeform._core import tracing
+from jaxdeform._core import sharding, tracing
 from jaxdeform._core.apply import apply
 from jaxdeform._core.checks import Checks, Sizes
 from jaxdeform._core.op import Buffers, wide_dtype
@@ -60,13 +60,9 @@ def sample(
     check = Checks("sample")
     settings = Settings.resolve(check, implementation, deterministic_grad)
     positions, method, rules = pixels.check_options(check, coordinates, method, padding)
-    if has_labels := method == "nearest" and _is_labels(x):
-        data = check.array("x", x, [jnp.integer, jnp.bool_], "an integer dtype")
-    elif _is_labels(x):
-        expected = 'have dtype float32, bfloat16, float16 or float64 unless method is "nearest"'
-        check.fail("x", expected, jnp.result_type(x), TypeError)
-    else:
-        data = check.data("x", x)
+    data = check.numbers("x", x)
+    has_labels = not jnp.issubdtype(data.dtype, jnp.floating)
+    data = _check_labels(check, data, method) if has_labels else check.data("x", data)
     op = Sample.checked(check, data, positions, method, rules)
     positions = op.float_coordinates(check, positions, data)
     fill = _check_fill(check, fill_value, op, jnp.result_type(data))
@@ -77,8 +73,15 @@ def sample(
     return apply(op, settings, data, positions)
 
 
-def _is_labels(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and jnp.isdtype(x.dtype, ("bool", "integral"))
+def _check_labels(check: Checks, x: Any, method: Method) -> Any:
+    dtype = jnp.result_type(x)
+    if method != "nearest":
+        expected = 'have dtype float32, bfloat16, float16 or float64 unless method is "nearest"'
+        check.fail("x", expected, dtype, TypeError)
+    # JAX would drop the upper half of NumPy's 64-bit integers without a warning.
+    if isinstance(x, np.ndarray) and x.dtype != dtype and (lost := x[x.astype(dtype) != x]).size:
+        check.fail("x", f"have labels that fit in {dtype} unless jax_enable_x64 is set", lost[0])
+    return x
 
 
 def _check_fill(check: Checks, value: Any, op: "Sample", dtype: np.dtype) -> float:
@@ -87,6 +90,8 @@ def _check_fill(check: Checks, value: Any, op: "Sample", dtype: np.dtype) -> flo
     if value != 0 and "zeros" not in op.paddings:
         check.fail("fill_value", 'be 0 unless some axis has the padding "zeros"', repr(value))
     if jnp.issubdtype(dtype, jnp.floating):
+        if float(jnp.finfo(wide_dtype(dtype)).max) < abs(float(value)) < math.inf:
+            check.fail("fill_value", f"be in the range of {wide_dtype(dtype)}", repr(value))
         # `jit` finds a NaN among its static arguments only if it is the very same object.
         return math.nan if math.isnan(value) else float(value)
     low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -98,16 +103,24 @@ def _check_fill(check: Checks, value: Any, op: "Sample", dtype: np.dtype) -> flo
 def _weight_outside(op: "Sample", coordinates: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The total weight of each point's outside corners, and whether any of them has a weight."""
     total = jnp.zeros_like(coordinates[..., :1])
-    is_touched = total != 0
+    is_touched = is_beyond = total != 0
     for axis, (size, rule) in enumerate(zip(op.image, op.paddings, strict=True)):
         if rule == "zeros":
-            outside = jnp.zeros_like(total)
+            outside, are_all_outside = jnp.zeros_like(total), jnp.ones_like(is_touched)
             for pixel, weight in geometry.taps(coordinates[..., axis : axis + 1], op.method):
                 is_outside = (pixel < 0) | (pixel >= jnp.asarray(size, pixel.dtype))
                 outside += jnp.where(is_outside, weight, 0)
                 is_touched |= is_outside & (weight != 0)
+                are_all_outside &= is_outside
             total += (1 - total) * outside
-    return total, is_touched
+            is_beyond |= are_all_outside
+    # The weights add up to 1 only roughly, and a point that reads no pixel must equal the fill.
+    return jnp.where(is_beyond, 1, total), is_touched
+
+
+def _sharded_like(samples: jax.Array, coordinates: jax.Array) -> jax.Array:
+    """The coordinates with their points sharded as the samples' are, and their last axis whole."""
+    return sharding.shard_alike([samples, coordinates], samples.ndim - 1)[1]
 
 
 def _sample_with_fill(
@@ -124,7 +137,8 @@ def _sample_with_fill(
         # It must neither meet a zero weight, nor reach the gradients of other points.
         return jnp.where(is_touched, fill * jax.lax.stop_gradient(weight), 0)
 
-    return (apply(op, settings, x.astype(wide), coordinates) + term(coordinates)).astype(x.dtype)
+    samples = apply(op, settings, x.astype(wide), coordinates)
+    return (samples + term(_sharded_like(samples, coordinates))).astype(x.dtype)
 
 
 def _sample_labels(
@@ -144,6 +158,7 @@ def _sample_labels(
         labels = read(x >> top)
         for shift in range(top - 16, -1, -16):
             labels = labels << 16 | read(x >> shift & 0xFFFF)
+    coordinates = _sharded_like(labels, coordinates)
     # Labels have no NaN, so a NaN coordinate counts as outside.
     is_outside = _weight_outside(op, coordinates)[1] | jnp.isnan(coordinates).any(-1, keepdims=True)
     return jnp.where(is_outside, np.array(fill, x.dtype), labels)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdeform._core import tracing
+from jaxdeform._core import sharding, tracing
 from jaxdeform._core.apply import apply
 from jaxdeform._core.checks import Checks, Pair, is_static
 from jaxdeform._core.op import wide_dtype
@@ -64,9 +64,14 @@ def roi_align(
     elif not 0 < len(boxes) == x.shape[0]:
         check.fail("boxes", f"have an array for each of {x.shape[0]} images", len(boxes))
     else:
-        lists = enumerate(checked(array, "R 4") for array in boxes)
-        rows = jnp.concatenate([jnp.pad(y, [(0, 0), (1, 0)], constant_values=i) for i, y in lists])
+        rows = tracing.jit(_with_indices, "roi_align")(*(checked(y, "R 4") for y in boxes))
     return tracing.jit(_indexed_roi_align, "roi_align", statics=2)(settings, bins, x, rows)
+
+
+def _with_indices(*boxes: jax.Array) -> jax.Array:
+    """Joins each image's `[R_i, 4]` into `[R, 5]`."""
+    whole = enumerate(sharding.shard_alike(boxes, 0))
+    return jnp.concatenate([jnp.pad(y, [(0, 0), (1, 0)], constant_values=i) for i, y in whole])
 
 
 def _indexed_roi_align(settings: Settings, bins: Bins, x: jax.Array, boxes: jax.Array) -> jax.Array:
@@ -80,7 +85,9 @@ def _indexed_roi_align(settings: Settings, bins: Bins, x: jax.Array, boxes: jax.
     corners, shares = geometry.corners_as_samples(points, "linear")
     y, lines = corners[..., 0], jnp.asarray(height, boxes.dtype)
     y = jnp.where((y < 0) | (y >= lines), -1, y + jnp.trunc(boxes[:, 0, None, None, None]) * lines)
-    stack = jnp.moveaxis(x, 1, -1).reshape(batch * height, width, channels)
+    # Any box may read any image, so only the channels can stay sharded.
+    (planes,) = sharding.shard_alike([jnp.moveaxis(x, 1, 0)], 1)
+    stack = jnp.moveaxis(planes, 0, -1).reshape(batch * height, width, channels)
     samples = jnp.stack([y, corners[..., 1]], -1), shares * weights[..., :1]
     return jnp.moveaxis(
         apply(RoiAlign.of(stack.shape[:2], "nearest"), settings, stack, *samples), -1, 1

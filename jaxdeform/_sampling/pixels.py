@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdeform._core import tracing
+from jaxdeform._core import sharding, tracing
 from jaxdeform._core.caller import Attribute, Caller, Direction
 from jaxdeform._core.checks import Checks, is_static, to_int32
 from jaxdeform._core.op import Buffers, Op, Shape, wide_dtype
@@ -64,6 +64,7 @@ def coordinates_operand(points: str, rank: int, method: Method, samples: str = "
 
 def _within_periods(periods: Sequence[int | None], dtype: np.dtype, pixels: jax.Array) -> jax.Array:
     """Integer coordinates as floats, each first reduced by its axis's period, if it has one."""
+    (pixels,) = sharding.shard_alike([pixels], pixels.ndim - 1)
     along = jnp.unstack(to_int32(pixels), axis=-1)
     reduced = [x if n is None else x % n for x, n in zip(along, periods, strict=True)]
     return jnp.stack(reduced, -1).astype(dtype)
@@ -97,7 +98,9 @@ class PixelOp(Op):
         if dtype == np.float32 and any(is_static(x) and x > EXACT_INTEGERS for x in reach):
             expected = "be floats where an axis or its period has 2^24 pixels or more"
             check.fail("coordinates", expected, coordinates.dtype, TypeError)
-        return tracing.jit(_within_periods, self.name, statics=2)(periods, dtype, coordinates)
+        # `jit` would drop the upper half of NumPy's 64-bit integers, so clamp those before it.
+        narrow = to_int32(coordinates) if isinstance(coordinates, np.ndarray) else coordinates
+        return tracing.jit(_within_periods, self.name, statics=2)(periods, dtype, narrow)
 
     def locate(self, coordinates: jax.Array, dtype: np.dtype) -> list[geometry.Corner]:
         positions = jnp.unstack(coordinates.astype(wide_dtype(dtype)), axis=-1)

@@ -1,6 +1,7 @@
 """`jd.sample`: every method and padding, in each number of axes."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -164,6 +165,14 @@ def test_a_fill_of_weight_zero_adds_nothing(fill, implementation):
     assert at_pixels == [10, 30, 70, 150]
 
 
+@each_method
+@pytest.mark.parametrize("fill", [-1, np.finfo(np.float32).min])
+def test_a_point_that_reads_no_pixel_equals_the_fill(method, fill):
+    x, points = cases.sample((), image=(5, 4), points=(200,), reach=2).operands
+    result = jd.sample(x, points + np.float32([0, 20]), method=method, fill_value=fill)
+    assert (result == fill).all()
+
+
 def test_a_fill_is_summed_before_it_is_rounded(implementation):
     x, point = jnp.bfloat16([[255]]), np.float32([[0.4375]])
     result = jd.sample(x, point, fill_value=-328, implementation=implementation)
@@ -184,6 +193,19 @@ def test_labels_come_back_exactly(dtype, implementation, x64):
     np.testing.assert_array_equal(result[3:], np.full((2, 2), high, dtype))
 
 
+def test_labels_may_be_anything_that_converts_to_an_array():
+    labels = types.SimpleNamespace(__jax_array__=lambda: jnp.int32(ROW))
+    assert jd.sample(labels, np.float32([1.8]), method="nearest").tolist() == [70]
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_numpys_wide_integers_do_not_wrap_around(dtype):
+    labels, points = ROW.astype(dtype), np.array([[1], [2**32 + 1]], dtype)
+    assert jd.sample(labels, points, method="nearest")[:, 0].tolist() == [30, 0]
+    with pytest.raises(ValueError, match=r"sample: x must have labels that fit .* got 4294967297"):
+        jd.sample(points, points, method="nearest")
+
+
 @pytest.mark.parametrize(
     ("padding", "expected"),
     [("zeros", [0, 70, 0, 0]), ("border", [10, 70, 150, 10]), ("wrap", [150, 70, 30, 150])],
@@ -202,6 +224,7 @@ def test_integer_coordinates_are_exact(padding, expected, implementation):
         (ValueError, "padding must be one of", {"padding": ("periodic",)}),
         (ValueError, "fill_value must be 0 unless", {"padding": "wrap", "fill_value": np.nan}),
         (ValueError, "fill_value must be a static number", {"fill_value": jnp.ones(())}),
+        (ValueError, "fill_value must be in the range of float32", {"fill_value": -1e39}),
         (TypeError, 'x must .* unless method is "nearest"', {"x": np.int32(ROW)}),
         (
             ValueError,

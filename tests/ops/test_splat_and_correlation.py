@@ -68,6 +68,14 @@ def test_correlation_promotes_its_operands():
     np.testing.assert_array_equal(jd.local_correlation(query, narrow, coordinates), expected)
 
 
+@pytest.mark.filterwarnings("error")
+def test_correlation_takes_numpys_float64_beside_a_jax_array():
+    case = cases.correlation()
+    query, x, coordinates = case.operands
+    result = jd.local_correlation(np.float64(query), jax.device_put(x), coordinates)
+    assert_close(result, case.expected[0])
+
+
 @pytest.mark.parametrize(
     ("message", "shape", "values"),
     [

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -61,6 +62,13 @@ def test_compat_roi_align(as_list, ratio, aligned, implementation):
     assert_agree(
         ours, lambda x: torchvision.ops.roi_align(x, tensors, *arguments), [IMAGES], implementation
     )
+
+
+def test_a_list_of_boxes_transfers_nothing():
+    images, boxes = jax.device_put((IMAGES, [BOXES[1:3, 1:], BOXES[3:5, 1:]]))
+    with jax.transfer_guard("disallow"):
+        pooled = jd.compat.roi_align(images, boxes, 3, 0.5, 2)
+    assert_close(pooled, np.asarray(jd.compat.roi_align(IMAGES, BOXES[1:5], 3, 0.5, 2)))
 
 
 def test_a_box_reads_only_its_image(implementation):
