@@ -147,21 +147,22 @@ def _sample_labels(
     """Samples 16 bits of each label at a time, which float32 holds exactly."""
     # Rounding float64 coordinates to float32 could move them across a tie.
     coordinates = jnp.round(coordinates).astype(jnp.float32)
+    # onnxruntime cannot select among booleans or 16-bit integers.
+    dtype = x.dtype if x.dtype.itemsize > 2 else jnp.int32
 
-    def read(part: jax.Array) -> jax.Array:
-        return apply(op, settings, part.astype(jnp.float32), coordinates).astype(x.dtype)
+    def read(part: jax.Array, bits: int) -> jax.Array:
+        if bits <= 16:
+            return apply(op, settings, part.astype(jnp.float32), coordinates).astype(dtype)
+        # Divide, since ONNX cannot shift signed integers. Both parts keep the label's sign.
+        base = np.array(2**16, dtype)
+        high = jax.lax.div(part, base)
+        return read(high, bits - 16) * base + read(part - high * base, 16)
 
-    if x.dtype.itemsize <= 2:
-        labels = read(x)
-    else:
-        top = 8 * x.dtype.itemsize - 16
-        labels = read(x >> top)
-        for shift in range(top - 16, -1, -16):
-            labels = labels << 16 | read(x >> shift & 0xFFFF)
+    labels = read(x, 8 * x.dtype.itemsize)
     coordinates = _sharded_like(labels, coordinates)
     # Labels have no NaN, so a NaN coordinate counts as outside.
     is_outside = _weight_outside(op, coordinates)[1] | jnp.isnan(coordinates).any(-1, keepdims=True)
-    return jnp.where(is_outside, np.array(fill, x.dtype), labels)
+    return jnp.where(is_outside, np.array(fill, dtype), labels).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

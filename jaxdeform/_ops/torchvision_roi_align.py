@@ -84,7 +84,8 @@ def _indexed_roi_align(settings: Settings, bins: Bins, x: jax.Array, boxes: jax.
     points, weights = bins.samples((height, width), boxes[:, 1:])
     corners, shares = geometry.corners_as_samples(points, "linear")
     y, lines = corners[..., 0], jnp.asarray(height, boxes.dtype)
-    y = jnp.where((y < 0) | (y >= lines), -1, y + jnp.trunc(boxes[:, 0, None, None, None]) * lines)
+    start = jnp.trunc(boxes[:, 0, None, None, None]) * lines
+    y = jnp.where((y < 0) | (y >= lines), -1.0, y + start)
     # Any box may read any image, so only the channels can stay sharded.
     (planes,) = sharding.shard_alike([jnp.moveaxis(x, 1, 0)], 1)
     stack = jnp.moveaxis(planes, 0, -1).reshape(batch * height, width, channels)

@@ -86,6 +86,25 @@ def test_ops(name, how):
     assert_close(run(*case.operands), case.expected[0])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int16", "int32", "uint32"])
+def test_a_label_map(dtype):
+    labels = np.int64([[0], [-(2**31)], [2**31 - 1], [-70001]]).astype(dtype)
+    points = np.float32([[0.2], [1], [2.4], [3], [4]])
+    run, _ = convert(functools.partial(jd.sample, method="nearest", fill_value=1), labels, points)
+    assert run(labels, points).tolist() == [*labels.tolist(), [1]]
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_compat_roi_align(as_list):
+    def pool(x, boxes):
+        boxes = [boxes[:1, 1:], boxes[1:, 1:]] if as_list else boxes
+        return jd.compat.roi_align(x, boxes, 2, max_sampling_ratio=2)
+
+    x = cases.Draw(0, ()).normal(2, 3, 5, 7)
+    boxes = np.float32([[0, -0.7, 1.2, 4.4, 5.9], [1, 2.1, -1.8, 7.6, 3.3]])
+    assert_close(convert(pool, x, boxes)[0](x, boxes), np.asarray(pool(x, boxes)))
+
+
 @each_way
 @pytest.mark.parametrize("name", ["deform_attention", "deform_aggregate", "deform_conv", "sample"])
 def test_bad_numbers(name, how):
