@@ -29,8 +29,8 @@ def _apply(op: Op, settings: Settings, *operands: jax.Array) -> jax.Array:
         return _on_one_shard(local, settings, *sharding.vary_alike(arrays))
 
     layouts = [operand.axes for operand in op.operands]
-    splits = op.splits(op.sizes(operands))
-    result = sharding.map_shards(run, operands, layouts, f"... {op.result_axes}", splits)
+    splits, dtype = op.splits(op.sizes(operands)), operands[0].dtype
+    result = sharding.map_shards(run, operands, layouts, f"... {op.result_axes}", dtype, splits)
     return name_result(result, op.name, *op.other_checkpoint_names)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 MeshAxes = tuple[str, ...]
 
@@ -225,11 +226,17 @@ def _choose_cuts(
     return cuts
 
 
+def _widen(x: jax.Array) -> jax.Array:
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if is_narrow else x
+
+
 def map_shards(
     f: Callable[..., jax.Array],
     operands: Sequence[Any],
     layouts: Sequence[str],
     result_layout: str,
+    dtype: DTypeLike,
     splits: Sequence[Split],
 ) -> jax.Array:
     """Calls `f(shard, *operands)`, on each device's shard if the mesh has Explicit axes.
@@ -238,11 +245,16 @@ def map_shards(
     axis is all-gathered and any partial sum is all-reduced, because the kernels cannot handle
     `reduced` or `unreduced` operands.
 
+    Devices add up their parts of a result that lacks a cut axis, and of the gradient of an operand
+    that lacks one. So that no part is rounded to 16 bits first, `f` gets such an operand in
+    float32. If it is the result or the first operand that lacks one, `f` gets them all in float32.
+
     Args:
       f: takes a `Shard`, and operands that all vary over the same manual axes.
       operands: the op's arrays. The first one determines the batch axes.
       layouts: the names of each operand's axes, such as `"... S H D"`.
       result_layout: the names of the result's axes.
+      dtype: the result's.
       splits: in order of priority. If several want the same mesh axis, the first one gets it.
     """
     if (mesh := _explicit_mesh(operands)) is None:
@@ -258,10 +270,17 @@ def map_shards(
     # result's type, which is restored at the end.
     cuts = {axis: over for axis, over in chosen.items() if axis in batch or _parts(mesh, over) > 1}
     *specs, result_spec = (PartitionSpec(*map(cuts.get, axes)) for axes in (*names, result_names))
-    summed = sum(sorted(set(cuts.values()) - set(map(cuts.get, result_names))), ())
+
+    def lacks(axes: Sequence[str]) -> MeshAxes:
+        return sum(sorted(set(cuts.values()) - set(map(cuts.get, axes))), ())
 
     def run(*shards: jax.Array) -> jax.Array:
-        return jax.lax.psum(f(Shard(cuts), *vary_alike(shards)), summed)
+        summed = lacks(result_names)
+        arrays = [
+            _widen(x) if summed or lacks(names[0]) or lacks(axes) else x
+            for x, axes in zip(shards, names, strict=True)
+        ]
+        return jax.lax.psum(f(Shard(cuts), *vary_alike(arrays)), summed).astype(dtype)
 
     with _within(mesh):
         placed = [

@@ -242,6 +242,7 @@ def _attend(tree: Quadtree, weights: jax.Array, *pyramids: list[jax.Array]) -> j
         [*arrays, weights],
         [*(layout for layout in _LAYOUTS.values() for _ in pyramids[0]), "L"],
         "... Yq Xq H Dv",
+        jnp.result_type(*pyramids[2]),
         # A block of coarsest queries and its descendants are independent of all other queries.
         [sharding.Split(axis) for axis in ("Yq", "Xq", "H")],
     )
