@@ -63,7 +63,7 @@ def quadtree_score(
     arguments.take(query=query, key=key, index=index)
     _check_sizes(check, "key", "query", arguments.sizes)
     keys, indices, queries = arguments.arrays
-    dtype = jnp.promote_types(queries.dtype, keys.dtype)
+    dtype = jnp.promote_types(jnp.result_type(queries), jnp.result_type(keys))
     keys, queries = (x if x.dtype == dtype else x.astype(dtype) for x in (keys, queries))
     return apply(QuadtreeScore(_OF_SCORE), settings, keys, indices, queries)
 

@@ -17,6 +17,13 @@ def test_sibling_counts(build, siblings, implementation):
     check(build(siblings=siblings), implementation)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_score_takes_numpys_float64_beside_a_jax_array():
+    case = cases.score()
+    query, key, index = case.operands
+    assert_close(jd.quadtree_score(np.float64(query), jax.device_put(key), index), case.expected[0])
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64, np.uint64])
 @pytest.mark.parametrize("build", [cases.score, cases.gather])
 def test_indices_of_any_type(build, dtype, implementation, x64):
