@@ -39,11 +39,13 @@ _FILE_NAMES = [
     ("^transformer.decoder.", "^model.decoder."),
     ("decoder.norm.", "decoder.layernorm."),
     ("layers.#.norm1", "layers.#.self_attn_layer_norm"),
-    ("layers.#.norm2", "layers.#.encoder_attn_layer_norm"),
-    ("layers.#.norm3", "layers.#.final_layer_norm"),
+    ("layers.#.norm2", "layers.#.cross_attn_layer_norm"),
+    ("layers.#.norm3", "layers.#.layer_norm"),
     ("layers.#.linear", "layers.#.mlp.fc"),
     ("self_attn.out_proj", "self_attn.o_proj"),
-    (".cross_attn.", ".encoder_attn."),
+    # The names are now those of transformers' attributes, which a file may also have.
+    ("layers.#.cross_attn", "layers.#.encoder_attn"),
+    ("layers.#.layer_norm", "layers.#.final_layer_norm"),
 ]
 _DEFAULT_BACKBONE = {
     "hidden_size": 384,

@@ -148,6 +148,15 @@ def test_a_round_trip_keeps_every_weight_and_what_is_shared(kind, tmp_path):
     assert len(list(back.parameters())) == len(list(theirs.parameters()))
 
 
+@pytest.mark.parametrize("kind", ["plain", "rf-detr"])
+def test_a_file_may_have_the_names_of_transformers_attributes(kind, tmp_path):
+    theirs, found = their_detector(KINDS[kind]), []
+    for is_original in True, False:
+        theirs.save_pretrained(tmp_path, save_original_format=is_original)
+        found.append(jax.tree.leaves(models.from_pretrained(tmp_path)))
+    jax.tree.map(np.testing.assert_array_equal, *found)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_transformers_reads_a_model_that_was_built_here(kind, tmp_path):
     ours = tiny.build(KINDS[kind])
