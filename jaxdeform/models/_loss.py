@@ -121,7 +121,8 @@ def detection_loss(
       class_weight: of the classification term.
       l1_weight: of the L1 distance between matched boxes.
       giou_weight: of one minus their generalised IoU.
-      alpha: the focal loss's weight on present classes, or the exponent below.
+      alpha: the focal loss's weight on present classes, or the exponent below. If it is
+        negative, the focal loss weighs present and absent classes alike, by 1.
       iou_aware: whether a matched class aims for the score `p ** alpha * IoU ** (1 - alpha)`,
         under a cross-entropy, rather than for 1 under the focal loss.
       **costs: the keywords of `match`.
@@ -146,8 +147,9 @@ def detection_loss(
             quality = jax.lax.stop_gradient(jnp.maximum(quality, 0.01))
             correction = jax.nn.softplus(chosen) - quality * chosen - absent
         else:
-            total_absent *= 1 - alpha
-            correction = alpha * present - (1 - alpha) * absent
+            on_present, on_absent = (jnp.where(alpha < 0, 1, x) for x in (alpha, 1 - alpha))
+            total_absent *= on_absent
+            correction = on_present * present - on_absent * absent
         pairs = class_weight * correction + _box_loss(matched, targets, l1_weight, giou_weight)
         pairs = jnp.where(labels < classes, pairs, jnp.nan)
         return class_weight * total_absent + jnp.where(labels < 0, 0, pairs).sum()

@@ -118,15 +118,16 @@ def test_outputs_loss_and_gradients_match(kind, tmp_path):
             assert_close(actual[name].numpy(), x.grad.numpy(), 1e-3, label=name)
 
 
-@pytest.mark.parametrize("kind", ["plain", "rf-detr"])
-def test_the_matching_follows_the_configurations_costs(kind):
+@pytest.mark.parametrize(("kind", "alpha"), [("plain", 0.4), ("plain", -1.0), ("rf-detr", 0.4)])
+def test_the_matching_and_the_loss_follow_the_configuration(kind, alpha):
     """A new model's queries score too much alike for the class cost to decide a match."""
-    rng, theirs = np.random.default_rng(0), their_detector(KINDS[kind])
+    settings = KINDS[kind] | {"focal_alpha": alpha}
+    rng, theirs = np.random.default_rng(0), their_detector(settings)
     logits = rng.normal(0, 2, (2, 2, 14, 3)).astype(np.float32)
     boxes = rng.uniform(0.2, 0.6, (2, 2, 14, 4)).astype(np.float32)
     proposals = (logits[0, ::-1].copy(), boxes[0]) if kind == "rf-detr" else ()
     outputs = Outputs(logits[-1], boxes[-1], logits, boxes, None, None, *proposals or (None, None))
-    actual = jax.jit(tiny.build(KINDS[kind]).loss)(outputs, LABELS, TARGETS)
+    actual = jax.jit(tiny.build(settings).loss)(outputs, LABELS, TARGETS)
     last = tensor(logits[-1]), their_targets(), "cpu", tensor(boxes[-1]), theirs.config
     expected = theirs.loss_function(*last, *map(tensor, (logits, boxes, *proposals)))[0]
     assert_close(actual, expected.detach().numpy(), 1e-5)
