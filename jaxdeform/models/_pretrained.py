@@ -64,7 +64,7 @@ def from_pretrained(
     model = nnx.eval_shape(
         lambda: kind(settings, preprocessor=preprocessor, rngs=nnx.Rngs(0), **options)
     )
-    readers = _checkpoint.readers(_check, folder)
+    readers = _checkpoint.file_readers(_check, "source", _weights(folder))
     arrays = model._from_file({name: read() for name, read in readers.items()})
     if has_new_classes:
         for name in [name for name in arrays if "class_embed" in name and name.endswith(".weight")]:
@@ -88,6 +88,13 @@ def _folder(source: Any) -> Path:
     if not (folder / "config.json").is_file():
         _check.fail("source", expected, repr(os.fspath(source)), FileNotFoundError)
     return folder
+
+
+def _weights(folder: Path) -> Path:
+    """What `save_pretrained` writes takes precedence over a variant, such as an fp16 one."""
+    paths = [folder / name for name in ("model.safetensors", "model.safetensors.index.json")]
+    found = [path for path in paths if path.is_file()]
+    return found[0] if len(found) == 1 else folder
 
 
 def _json(path: Path) -> dict[str, Any]:

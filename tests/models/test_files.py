@@ -52,6 +52,23 @@ def test_an_id_is_downloaded_by_one_call_and_a_path_by_none(model, tmp_path, mon
     assert calls == ["owner/name"]
 
 
+def test_what_is_saved_beside_a_variant_is_what_loads(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "model.fp16.safetensors")
+    changed = models.from_pretrained(tmp_path)
+    changed.class_embed.bias[...] = np.float32([1, 2, 3])
+    changed.save_pretrained(tmp_path)
+    assert models.from_pretrained(tmp_path).class_embed.bias[...].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+def test_weights_that_are_not_safetensors_are_blamed_on_the_source(name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.RF_DETR))
+    (tmp_path / name).write_text("Something else.")
+    with pytest.raises(ValueError, match="from_pretrained: source must have its weights in safet"):
+        models.from_pretrained(tmp_path)
+
+
 def backbone(settings, **changes):
     return settings | {"backbone_config": settings["backbone_config"] | changes}
 
