@@ -77,6 +77,15 @@ class Checks:
         x = self.array(name, x, [jnp.floating], "a float dtype")
         return x if x.dtype in _KERNEL_FLOATS else x.astype(np.float32)
 
+    def float_dtype(self, name: str, dtype: Any) -> Any:
+        try:
+            is_valid = dtype is None or jnp.issubdtype(dtype, jnp.floating)
+        except TypeError:
+            is_valid = False
+        if not is_valid:
+            self.fail(name, "be a float dtype or None", repr(dtype), TypeError)
+        return dtype
+
     def warn_if_coarse(self, name: str, x: Any) -> None:
         """Warns about 16-bit coordinates: bfloat16 has only 128 values from 0.5 to 1."""
         if x.dtype.itemsize < 4:

@@ -90,7 +90,7 @@ class DeformAttention(PyramidAttention):
         self.offset_scale = check.finite("offset_scale", offset_scale)
         self.num_anchors = None if num_anchors is None else check.count("num_anchors", num_anchors)
         self.spatial_axes = check.spatial_axes(spatial_axes)
-        self.offset_dtype = self._float_dtype("offset_dtype", offset_dtype)
+        self.offset_dtype = self._check.float_dtype("offset_dtype", offset_dtype)
 
         linear = self._linear_factory(kernel_init, bias_init, rngs)
         rays = _rays(self.num_heads, self.num_points, self.spatial_axes)

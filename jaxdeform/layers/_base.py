@@ -78,15 +78,6 @@ class Layer(nnx.Module):
             self._check.fail(name, f"divide the {features} features", value)
         return int(value)
 
-    def _float_dtype(self, name: str, dtype: Any) -> DTypeLike | None:
-        try:
-            is_valid = dtype is None or jnp.issubdtype(dtype, jnp.floating)
-        except TypeError:
-            is_valid = False
-        if not is_valid:
-            self._check.fail(name, "be a float dtype or None", repr(dtype), TypeError)
-        return dtype
-
     def _input(self, name: str, x: Any, layout: str, sizes: Sizes) -> jax.Array:
         x = self._check.floats(name, x)
         self._check.shape(name, x, layout, sizes)

@@ -1,7 +1,8 @@
 """Reads the settings in transformers' config.json, and refuses those that are not implemented."""
 
 import dataclasses
-from collections.abc import Mapping
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxdeform._core.checks import Checks
@@ -48,6 +49,22 @@ def require(settings: Settings, check: Checks = CHECK, **supported: Any) -> None
             check.fail(name, f"be {value!r}", repr(settings[name]))
 
 
+def section(settings: Settings, name: str, check: Checks = CHECK) -> Settings:
+    """A setting that holds further settings. By default it is empty."""
+    if not isinstance(value := settings.get(name) or {}, Mapping):
+        check.fail(name, "be a dictionary", repr(value))
+    return value
+
+
+def listed(settings: Settings, name: str, kind: type = numbers.Integral) -> Sequence[Any] | None:
+    """A setting that is a list of integers, or of strings."""
+    value = settings.get(name)
+    is_list = isinstance(value, list | tuple) and all(isinstance(x, kind) for x in value)
+    if value is not None and not is_list:
+        CHECK.fail(name, f"be a list of {'strings' if kind is str else 'integers'}", repr(value))
+    return value
+
+
 def read(kind: type[Config], settings: Settings) -> Config:
     """Fills the dataclass `kind` from the settings that it has fields for."""
     values: dict[str, Any] = {}
@@ -68,7 +85,7 @@ def read(kind: type[Config], settings: Settings) -> Config:
 
 
 def num_labels(settings: Settings) -> int:
-    count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
+    count = len(section(settings, "id2label")) or settings.get("num_labels", 2)
     return CHECK.count("num_labels", count)
 
 
@@ -80,8 +97,8 @@ def require_divisors(config: Any, total: str, *names: str) -> None:
 
 def out_stages(settings: Settings, depth: int) -> tuple[int, ...]:
     """The stages of a backbone that feed the detector, counted from 1. By default, the last."""
-    names = (name.removeprefix("stage") for name in settings.get("out_features") or [str(depth)])
-    given = settings.get("out_indices") or [int(name) if name.isdigit() else 0 for name in names]
+    names = [x.removeprefix("stage") for x in listed(settings, "out_features", str) or [str(depth)]]
+    given = listed(settings, "out_indices") or [int(x) if x.isdigit() else 0 for x in names]
     stages = [stage + depth + 1 if stage < 0 else stage for stage in given]
     if stages != sorted(set(stages)) or not 1 <= stages[0] <= stages[-1] <= depth:
         CHECK.fail("out_indices", f"be increasing stages from 1 to {depth}", given)

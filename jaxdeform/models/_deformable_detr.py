@@ -17,7 +17,7 @@ from jaxdeform import pyramid
 from jaxdeform._core.settings import Implementation
 from jaxdeform.models import _blocks, _config, _files, _resnet
 from jaxdeform.models._blocks import Dtype, Key, dropout, layer_norm, run, split_key
-from jaxdeform.models._detector import Detector, Outputs
+from jaxdeform.models._detector import Detector, Outputs, check_options
 from jaxdeform.models._loss import detection_loss
 from jaxdeform.models._transformer import DecoderLayer, Encoder, Memory, Rates
 
@@ -179,6 +179,7 @@ class DeformableDetr(Detector):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
+        check_options(self._check, dtype, rngs)
         _config.require(config, dilation=False, num_channels=3, encoder_layerdrop=0)
         _config.require(config, position_embedding_type="sine", activation_function="relu")
         self.config, self.remat = _config.read(Config, config), remat

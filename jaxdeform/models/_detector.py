@@ -55,6 +55,20 @@ class Detections(NamedTuple):
     labels: np.ndarray  # [N]
 
 
+def check_options(check: Checks, dtype: Any, rngs: Any) -> None:
+    check.float_dtype("dtype", dtype)
+    if not isinstance(rngs, nnx.Rngs):
+        check.fail("rngs", "be an nnx.Rngs", type(rngs).__name__, TypeError)
+    if not hasattr(rngs, "params"):
+        check.fail("rngs", "have a default or a params stream", list(rngs), TypeError)
+
+
+def dropout_stream(check: Checks, rngs: nnx.Rngs) -> nnx.RngStream:
+    if not hasattr(rngs, "dropout"):
+        check.fail("rngs", "have a default or a dropout stream", list(rngs), TypeError)
+    return rngs.dropout.fork()
+
+
 class Detector(nnx.Module):
     """A model starts out in evaluation mode. `train()` and `eval()` switch it."""
 
@@ -73,7 +87,7 @@ class Detector(nnx.Module):
         self._labels = tuple(f"LABEL_{i}" for i in range(_config.num_labels(settings)))
         self.id2label = settings.get("id2label") or self.id2label
         self.deterministic = True
-        self.rngs = nnx.data(rngs and rngs.dropout.fork())
+        self.rngs = nnx.data(rngs and dropout_stream(self._check, rngs))
 
     @property
     def id2label(self) -> Mapping[int, str]:
@@ -107,6 +121,8 @@ class Detector(nnx.Module):
         """
         check, sizes = self._check, Sizes()
         check.shape("images", check.floats("images", images), "B Y X 3", sizes)
+        if 0 in sizes.values():
+            check.fail("images", "have at least one pixel", np.shape(images))
         if mask is None:  # The barrier keeps XLA from slowly folding the positions into constants.
             mask = jax.lax.optimization_barrier(jnp.ones_like(jnp.asarray(images)[..., 0], bool))
         check.array("mask", mask, [jnp.bool_, jnp.number], "a boolean or numeric dtype")
@@ -123,6 +139,8 @@ class Detector(nnx.Module):
         Returns:
           The `images` and the `mask` for a call of the model, as NumPy arrays.
         """
+        if not hasattr(images, "__len__"):
+            self._check.fail("images", "be a sequence", type(images).__name__, TypeError)
         if not len(images):
             self._check.fail("images", "hold at least one picture", "none")
         return self._preprocessor([self._picture(f"images[{i}]", x) for i, x in enumerate(images)])
@@ -171,6 +189,8 @@ class Detector(nnx.Module):
 
     def _picture(self, name: str, image: Any) -> np.ndarray:
         if hasattr(image, "convert"):  # It is a PIL image.
+            if image.mode.startswith(("I", "F")):  # `convert` would clip these to 255.
+                self._check.fail(name, "have 8 bits for each channel", f"the mode {image.mode}")
             image = np.asarray(image.convert("RGB"))
         image = self._check.array(name, image, [np.uint8], "dtype uint8")
         self._check.shape(name, image, "Y X 3", {})

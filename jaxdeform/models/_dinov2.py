@@ -117,8 +117,8 @@ class Dinov2(nnx.Module):
         _config.require_divisors(config, "hidden_size", "num_attention_heads")
         self.out_stages = _config.out_stages(settings, depth)
         # Stage i is the input of layer i, so by default the layer after each output is global.
-        default = set(range(self.out_stages[-1])) - set(self.out_stages)
-        windowed = settings.get("window_block_indexes", default)
+        if (windowed := _config.listed(settings, "window_block_indexes")) is None:
+            windowed = [i for i in range(self.out_stages[-1]) if i not in self.out_stages]
         self.embeddings = Embeddings(config, dtype, rngs)
         layers = [Layer(config, i not in windowed, dtype, rngs) for i in range(depth)]
         self.encoder = nnx.Dict(layer=nnx.List(layers))

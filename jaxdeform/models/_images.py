@@ -38,6 +38,13 @@ def resize_taps(
     return indices.clip(0, old - 1), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
+def _by_channel(name: str, value: Any) -> tuple[float, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, 3):
+        _CHECK.fail(name, "be one number or three", value)
+    return tuple(_CHECK.finite(name, x) for x in values)
+
+
 @dataclasses.dataclass(frozen=True)
 class Preprocessor:
     size_keys: tuple[str, str] | None  # One of _SIZE_KEYS, or None to keep each image's size.
@@ -52,6 +59,8 @@ class Preprocessor:
     @classmethod
     def read(cls, settings: _config.Settings) -> Self:
         """Settings that are left out have the defaults of transformers' DETR processors."""
+        for name in "do_resize", "do_rescale", "do_normalize", "do_pad":
+            _CHECK.choice(name, settings.get(name, True), (True, False, None))
         _config.require(settings, _CHECK, resample=2, do_center_crop=False)
         kind = settings.get("image_processor_type") or settings.get("feature_extractor_type") or ""
         if kind and "Detr" not in kind:
@@ -59,23 +68,26 @@ class Preprocessor:
         size = settings.get("size") or 800
         if isinstance(size, int):  # The form that older files have.
             size = {"shortest_edge": size, "longest_edge": settings.get("max_size") or 1333}
-        present = {key for key in size if isinstance(size, dict) and size[key]}
+        present = {key for key in size if size[key]} if isinstance(size, dict) else None
         keys = next((keys for keys in _SIZE_KEYS if present == set(keys)), None)
         if keys is None:
             _CHECK.fail("size", f"have the keys {' or '.join(map(str, _SIZE_KEYS))}", size)
+        scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         mean = settings.get("image_mean", (0.485, 0.456, 0.406))
         std = settings.get("image_std", (0.229, 0.224, 0.225))
         if not settings.get("do_normalize", True):
             mean, std = 0, 1
-        pad_size = settings.get("pad_size") if settings.get("do_pad", True) else None
+        if 0 in (std := _by_channel("image_std", std)):
+            _CHECK.fail("image_std", "not be zero", std)
+        pad = _config.section(settings, "pad_size", _CHECK) if settings.get("do_pad", True) else {}
         return cls(
             keys if settings.get("do_resize", True) else None,
             _CHECK.pair("size", [size[key] for key in keys]),
             not kind.startswith("RfDetr"),
-            settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1,
-            tuple(np.broadcast_to(mean, 3).tolist()),
-            tuple(np.broadcast_to(std, 3).tolist()),
-            (pad_size["height"], pad_size["width"]) if pad_size else None,
+            _CHECK.finite("rescale_factor", scale),
+            _by_channel("image_mean", mean),
+            std,
+            _CHECK.pair("pad_size", [pad.get("height"), pad.get("width")]) if pad else None,
         )
 
     def resized_size(self, height: int, width: int) -> Size:
@@ -107,7 +119,7 @@ class Preprocessor:
             )
             if self.resizes_bytes:
                 x = np.floor(x + 0.5)
-        mean, std = np.array([self.mean, self.std], np.float32)
+        mean, std = (np.array(x, np.float32) for x in (self.mean, self.std))
         return (x * self.scale - mean) / std
 
     def __call__(self, images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from jaxdeform._core.settings import Implementation
 from jaxdeform.layers import _checkpoint
 from jaxdeform.models import _blocks, _config
 from jaxdeform.models._deformable_detr import DeformableDetr
+from jaxdeform.models._detector import check_options, dropout_stream
 from jaxdeform.models._rf_detr import RFDetr
 
 _MODELS = {model._MODEL_TYPE: model for model in (DeformableDetr, RFDetr)}
@@ -49,6 +50,7 @@ def from_pretrained(
     """
     num_labels = None if num_labels is None else _check.count("num_labels", num_labels)
     rngs = nnx.Rngs(0) if rngs is None else rngs
+    check_options(_check, dtype, rngs)
     folder = _folder(source)
     settings, preprocessor = _json(folder / "config.json"), None
     if (folder / "preprocessor_config.json").exists():
@@ -72,7 +74,7 @@ def from_pretrained(
             arrays |= layers.state_dict(head, prefix=name.removesuffix("weight"))
     layers.load_state_dict(model, arrays)
     if model.rngs is not None:
-        model.rngs = rngs.dropout.fork()
+        model.rngs = dropout_stream(_check, rngs)
     return model
 
 

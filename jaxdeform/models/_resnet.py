@@ -133,27 +133,30 @@ class ResNet(nnx.Module):
 
 
 def has_transformers_names(settings: _config.Settings) -> bool:
-    return (settings.get("backbone_config") or {}).get("model_type") == "resnet"
+    return _config.section(settings, "backbone_config").get("model_type") == "resnet"
 
 
 def from_settings(settings: _config.Settings, num_levels: int, **options: Any) -> ResNet:
     """The backbone that a detector's config.json describes: transformers' ResNet, or timm's."""
-    given = settings.get("backbone_config") or {
+    given = _config.section(settings, "backbone_config") or {
         "backbone": settings.get("backbone") or "resnet50",
         "out_indices": (2, 3, 4) if num_levels > 1 else (4,),
-        **(settings.get("backbone_kwargs") or {}),
+        **_config.section(settings, "backbone_kwargs"),
     }
+    check = _config.CHECK
     _config.require(given, output_stride=32, hidden_act="relu", num_channels=3, in_chans=3)
     _config.require(given, downsample_in_bottleneck=False, downsample_in_first_stage=False)
     options["out_stages"] = _config.out_stages(given, 4)
     if has_transformers_names(settings):
         depths, widths, _ = SIZES["resnet50"]
-        depths, widths = given.get("depths", depths), given.get("hidden_sizes", widths)
-        if len(depths) != 4 or len(widths) != 4:
-            _config.CHECK.fail("depths and hidden_sizes", "list four stages", (depths, widths))
-        bottleneck = given.get("layer_type", "bottleneck") == "bottleneck"
-        options["stem_width"] = given.get("embedding_size", 64)
-        return ResNet(depths, widths, bottleneck, **options)
-    name = given.get("backbone") or given["model_type"]
-    _config.CHECK.choice("backbone", name, [*SIZES])
+        depths = check.counts("depths", given.get("depths", depths), 4)
+        widths = check.counts("hidden_sizes", given.get("hidden_sizes", widths), 4)
+        layer_type = given.get("layer_type", "bottleneck")
+        check.choice("layer_type", layer_type, ("bottleneck", "basic"))
+        options["stem_width"] = check.count("embedding_size", given.get("embedding_size", 64))
+        return ResNet(depths, widths, layer_type == "bottleneck", **options)
+    name = given.get("backbone") or given.get("model_type")
+    if name is None:
+        check.fail("backbone_config", "have a model_type", given)
+    check.choice("backbone", name, [*SIZES])
     return ResNet(*SIZES[name], **options)

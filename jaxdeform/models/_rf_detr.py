@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core.settings import Implementation
 from jaxdeform.models import _blocks, _config, _files
 from jaxdeform.models._blocks import Dtype, Key, layer_norm, run, split_key
-from jaxdeform.models._detector import Detector, Outputs
+from jaxdeform.models._detector import Detector, Outputs, check_options
 from jaxdeform.models._dinov2 import Dinov2
 from jaxdeform.models._loss import detection_loss
 from jaxdeform.models._transformer import DecoderLayer, Memory, Rates
@@ -207,12 +207,13 @@ class RFDetr(Detector):
         remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
+        check_options(self._check, dtype, rngs)
         _config.require(config, activation_function="silu", decoder_activation_function="relu")
         _config.require(config, num_feature_levels=1, attention_bias=True)
         self.config, self.remat = _config.read(Config, config), remat
         settings = {
             "model_type": "rf_detr_dinov2",
-            **(config.get("backbone_config") or _DEFAULT_BACKBONE),
+            **(_config.section(config, "backbone_config") or _DEFAULT_BACKBONE),
         }
         backbone = Dinov2(settings, dtype=dtype, remat=remat, rngs=rngs)
         if preprocessor is None:

@@ -7,6 +7,8 @@ import types
 import jax
 import numpy as np
 import pytest
+from flax import nnx
+from PIL import Image
 
 from jaxdeform import layers, models
 from tests.models import tiny
@@ -90,6 +92,18 @@ def backbone(settings, **changes):
         ("decoder_attention_heads", tiny.DEFORMABLE_DETR | {"decoder_attention_heads": 5}),
         ("backbone", {"model_type": "deformable_detr", "backbone": "resnet50d"}),
         ("backbone", backbone(tiny.DEFORMABLE_DETR, model_type="swin")),
+        ("backbone_config", tiny.DEFORMABLE_DETR | {"backbone_config": {"depths": [1, 1, 1, 1]}}),
+        ("backbone_config", tiny.DEFORMABLE_DETR | {"backbone_config": "resnet50"}),
+        ("backbone_config", tiny.RF_DETR | {"backbone_config": "dinov2"}),
+        ("backbone_kwargs", {"model_type": "deformable_detr", "backbone_kwargs": [1]}),
+        ("out_indices", backbone(tiny.RF_DETR, out_indices=3)),
+        ("out_features", backbone(tiny.RF_DETR, out_features=[3])),
+        ("window_block_indexes", backbone(tiny.RF_DETR, window_block_indexes=["0"])),
+        ("depths", backbone(tiny.DEFORMABLE_DETR, depths=[1, 0, 1, 1])),
+        ("depths", backbone(tiny.DEFORMABLE_DETR, depths=None)),
+        ("hidden_sizes", backbone(tiny.DEFORMABLE_DETR, hidden_sizes=[16, 32])),
+        ("layer_type", backbone(tiny.DEFORMABLE_DETR, layer_type="Bottleneck")),
+        ("id2label", tiny.RF_DETR | {"id2label": 3}),
     ],
 )
 def test_an_unsupported_setting_is_named(name, settings, tmp_path):
@@ -99,11 +113,44 @@ def test_an_unsupported_setting_is_named(name, settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"resample": 3}, {"size": {"longest_edge": 9}}, {"image_processor_type": "Bit"}]
+    "change",
+    [
+        {"resample": 3},
+        {"size": {"longest_edge": 9}},
+        {"size": 64.0},
+        {"pad_size": 64},
+        {"pad_size": {"height": 64}},
+        {"image_processor_type": "Bit"},
+        {"image_mean": [0.5, 0.5]},
+        {"image_mean": None},
+        {"image_std": [0, 0, 0]},
+        {"rescale_factor": None},
+        {"do_normalize": "false"},
+    ],
 )
 def test_unsupported_preprocessing_is_named(change):
     with pytest.raises(ValueError, match=f"preprocessor_config.json: {next(iter(change))} must"):
         tiny.build(tiny.DEFORMABLE_DETR, preprocessor=change)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("dtype", "auto"), ("dtype", np.int32), ("rngs", 0), ("rngs", nnx.Rngs(dropout=0))],
+)
+def test_a_bad_option_is_named(name, value, tmp_path):
+    with pytest.raises(TypeError, match=f"from_pretrained: {name} must"):
+        models.from_pretrained(tmp_path, **{name: value})
+    for kind in models.RFDetr, models.DeformableDetr:
+        with pytest.raises(TypeError, match=f"{kind.__name__}: {name} must"):
+            kind({}, **{"rngs": nnx.Rngs(0), name: value})
+
+
+def test_a_model_with_dropout_needs_a_stream_for_it(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="from_pretrained: rngs must have a default or a dropout"):
+        models.from_pretrained(tmp_path, rngs=nnx.Rngs(params=0))
+    with pytest.raises(TypeError, match="DeformableDetr: rngs must have a default or a dropout"):
+        models.DeformableDetr({}, rngs=nnx.Rngs(params=0))
 
 
 def zeros(*shape, dtype=np.float32):
@@ -121,6 +168,10 @@ def zeros(*shape, dtype=np.float32):
         (lambda model: model.detect(zeros(80, 80, 3)), "image must have dtype uint8"),
         (lambda model: model.detect(zeros(9, 9, 4, dtype=np.uint8)), "image must have shape"),
         (lambda model: model.preprocess([]), "images must hold at least one"),
+        (lambda model: model.preprocess(Image.new("RGB", (9, 9))), "images must be a sequence"),
+        (lambda model: model.detect(Image.new("I;16", (9, 9))), "image must have 8 bits"),
+        (lambda model: model.detect(Image.new("F", (9, 9))), "image must have 8 bits"),
+        (lambda model: model(zeros(0, 80, 80, 3)), "images must have at least one pixel"),
     ],
 )
 def test_bad_arguments_are_named(model, call, message):

@@ -192,8 +192,10 @@ def test_the_example_keeps_its_interface_on_a_timm_backbone(tmp_path):
         {"size": {"height": 70, "width": 333}, "do_normalize": False},
         {"size": {"max_height": 90, "max_width": 110}, "pad_size": {"height": 96, "width": 128}},
         {"do_resize": False, "rescale_factor": 0.01},
+        {"size": {"height": 50, "width": 70}, "size_divisor": 32},
+        {"size": {"height": 50, "width": 70}, "do_normalize": None, "image_mean": None},
     ],
-    ids=["edges", "old-sizes", "fixed", "bounded", "unresized"],
+    ids=["edges", "old-sizes", "fixed", "bounded", "unresized", "ignored-divisor", "nulls"],
 )
 def test_preprocessing_matches(kind, settings):
     cat = skimage.data.chelsea()
