@@ -165,6 +165,7 @@ def leave_to_compiler(
     """Calls `f` with Explicit mesh axes turned to Auto, because gathers have no sharding rule."""
     if (mesh := _explicit_mesh(operands)) is None:
         return f(*operands)
+    result = result.update(mesh=mesh)  # It may come from an operand that is on no mesh.
     automatic = functools.partial(
         jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=result
     )

@@ -106,6 +106,14 @@ def test_heads_sharded_eagerly_under_vmap_and_with_no_mesh_set(implementation):
     assert_matches_oracle(case, result, gradients)
 
 
+def test_numpy_operands_with_a_mesh_set(implementation):
+    """The shared slope lands on the mesh when it gets batch axes, and the data does not."""
+    case = cases.prelu()
+    with jax.set_mesh(make_mesh("Explicit")):
+        results = both_passes(case, implementation=implementation)(case.cotangent, *case.operands)
+    assert_matches_oracle(case, *results)
+
+
 def test_a_cut_over_a_mesh_axis_of_one_device(implementation):
     """The groups' mesh axes include the one that the rows took, so only that cut is left."""
     case, mesh = _aggregate(), make_mesh("Explicit", (1, 4), ("x", "y"))
