@@ -6,12 +6,14 @@
 namespace jaxdeform {
 namespace {
 
-// The direction of the kernels, which is the target's for all but two ops.
+// The direction of the kernels that serve the target's pass. `splat` is a scatter and
+// `local_correlation` a dot, so all of their passes take the backward kernels, except for the
+// gradient of their vectors, which is a gather's output.
 Direction DirectionOf(const Call& call) {
-  if (call.target.op != "splat" && call.target.op != "local_correlation") {
-    return call.target.direction;
-  }
-  return call.OptionalOperand("cotangent") ? Direction::kBackward : Direction::kForward;
+  const auto [op, direction, version] = call.target;
+  if (op != "splat" && op != "local_correlation") return direction;
+  const bool gathers = direction == Direction::kBackward && call.OptionalResult("output");
+  return gathers ? Direction::kForward : Direction::kBackward;
 }
 
 bool IsBackward(const Call& call) { return DirectionOf(call) == Direction::kBackward; }
