@@ -98,9 +98,16 @@ Call::Call(Target called, const std::vector<RawBuffer>& operands,
     if (suffix != name.npos && int64_t(shape.size()) > batch_rank) {
       attributes[std::string(name.substr(0, suffix))] =
           Shape(shape.begin() + batch_rank + 1, shape.end());
-    } else {
-      operands_.emplace_back(name, operands[i], batch_rank);
+      return;
     }
+    RawBuffer buffer = operands[i];
+    if (const std::string squeezed = std::string(name) + "_squeezed"; Has(squeezed)) {
+      for (const size_t axis : List(squeezed, 0)) {
+        Require(axis <= buffer.shape.size(), "attribute " + squeezed + " is out of range");
+        buffer.shape.insert(buffer.shape.begin() + axis, 1);
+      }
+    }
+    operands_.emplace_back(name, buffer, batch_rank);
   };
   const auto add_result = [&](std::string_view name, size_t i) {
     results_.emplace_back(name, results[i], batch_rank);

@@ -8,6 +8,9 @@
 // Sizes that are symbolic when a program is exported cannot be an attribute. They come as the shape
 // of an empty operand, [batch..., 0, sizes...], whose name is the attribute's with "_as_shape".
 //
+// An operand may come without some of its axes of size 1. An attribute lists those, under the
+// operand's name with "_squeezed".
+//
 // A call says nothing of kernels. Its only scratch is the result "workspace", of any size, and the
 // planner picks the best plan that fits. The optional attribute "hint" can steer that choice.
 #pragma once

@@ -63,7 +63,7 @@ class Call:
     def run(self) -> dict[str, jax.Array]:
         caller = self.caller
         caller.log.append(self)
-        call = self._with_symbolic_attributes_as_operands()
+        call = self._squeezed()._with_symbolic_attributes_as_operands()
         target = caller.backend.target(caller.op, self.direction, caller.module.version)
         names = list(call.operands)
         values = _primitive(target).bind(
@@ -87,6 +87,23 @@ class Call:
             "results": " ".join(self.results),
             "batch_rank": len(self.caller.batch),
         }
+
+    def _squeezed(self) -> "Call":
+        """Drops the operands' axes of size 1, and tells the handler where they were.
+
+        XLA may put such an axis anywhere in an array's layout. Its CPU compiler would copy a
+        16-bit operand just to move one.
+        """
+        if self.caller.backend.is_gpu:
+            return self
+        rank, operands, attributes = len(self.caller.batch), {}, dict(self.attributes)
+        for name, x in self.operands.items():
+            ones = tuple(
+                i for i in range(rank, x.ndim) if x.shape[i] == 1 and x.dtype.itemsize == 2
+            )
+            operands[name] = x.squeeze(ones)
+            attributes |= {f"{name}_squeezed": ones} if ones else {}
+        return dataclasses.replace(self, operands=operands, attributes=attributes)
 
     def _with_symbolic_attributes_as_operands(self) -> "Call":
         """An attribute cannot hold symbolic sizes, so they become the shape of an empty operand."""
@@ -170,20 +187,6 @@ def _sharding_rule(ctx: Any, batch: Sequence[int]) -> Any:
     return sdy.OpShardingRuleAttr.get(sizes, operands, results, is_custom=True)
 
 
-def _layouts(buffers: Iterable[Typed], platforms: Sequence[str]) -> list[list[int]]:
-    """Row-major layouts, each as a list of the axes from minor to major.
-
-    Axes of size 1 may stand anywhere in such a list. XLA makes those that a reshape adds the most
-    major, and its CPU compiler copies a 16-bit array to move them.
-    """
-
-    def layout(x: Typed) -> list[int]:
-        moves_ones = x.dtype.itemsize == 2 and list(platforms) == ["cpu"]
-        return sorted(range(len(x.shape)), key=lambda i: (moves_ones and x.shape[i] == 1, -i))
-
-    return [layout(x) for x in buffers]
-
-
 def _lower_call(
     ctx: Any, *operands: ir.Value, target: str, results: Any, aliases: Any, attributes: Any
 ) -> Any:
@@ -201,12 +204,8 @@ def _lower_call(
             # the rule. As text, the form in which it travels through XLA, it is read only later.
             frontend["xla.sdy.sharding_rule"] = str(sharding_rule)
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
-    platforms = ctx.platforms or ctx.module_context.platforms
     rule = jax.ffi.ffi_lowering(
-        target,
-        operand_layouts=_layouts(ctx.avals_in, platforms),
-        operand_output_aliases=dict(aliases),
-        extra_attributes=extra,
+        target, operand_output_aliases=dict(aliases), extra_attributes=extra
     )
     return rule(ctx, *operands, **config)
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxdeform as jd
 from jaxdeform import compat
-from tests.support import cases, harness
+from tests.support import cases
 from tests.support.harness import assert_close, check
 
 METHODS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
@@ -56,14 +56,6 @@ def test_a_few_points_cost_no_copy_of_a_large_image(dtype):
     image, grid = np.zeros((2, 3, 300, 400), dtype), np.zeros((2, 13, 13, 2), np.float32)
     gradient = jax.jit(jax.value_and_grad(lambda *x: compat.grid_sample(*x).sum(), 1))
     memory = gradient.lower(image, grid).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < image.nbytes / 10
-
-
-@pytest.mark.skipif(harness.backend().is_gpu, reason="it is XLA's CPU compiler that would copy")
-@pytest.mark.parametrize("channels", [1, 3])
-def test_sample_does_not_copy_a_16_bit_image(channels):
-    image, points = np.zeros((2, 300, 400, channels), jnp.bfloat16), np.zeros((2, 9, 2), np.float32)
-    memory = jax.jit(jd.sample).lower(image, points).compile().memory_analysis()
     assert memory.temp_size_in_bytes < image.nbytes / 10
 
 

@@ -201,3 +201,9 @@ def test_sizes_that_come_as_a_shape_are_checked_too():
 
     np.testing.assert_array_equal(with_image(5, 7).run(), call.run())
     assert all(is_refused(with_image(*sizes)) for sizes in [(5, 8), (35,), (0, 7), ()])
+
+
+@pytest.mark.parametrize("axes", [(9,), (-1,), (1,), (2, 2)])
+def test_squeezed_axes_that_do_not_restore_the_shape_are_refused(axes):
+    call = recorded("sample")[0]
+    assert is_refused(changed(call, "attributes", "data_squeezed", axes))
