@@ -149,7 +149,7 @@ class ColumnWorker {
       const Address* rows = addresses_.Find(entries, x.RowsOf(pixels.batch, head, zeros_.data()));
       if (columns) GatherTile(PlaceOf(pixels, head, columns), head, entries, rows);
       if (cotangents) {
-        const Vectors<A> vectors =
+        const Vectors vectors =
             cotangents_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
         products_.dot_and_scatter(
             {entries, 0, vectors, tile_.NextSamples(head, results), problem_.channels}, rows,
@@ -167,7 +167,7 @@ class ColumnWorker {
     ForEachTile(
         pixels, begin / width, CeilDiv(end, width), [&](int64_t head, const Entries<A>& entries) {
           const int64_t first = Max(begin - head * width, 0), last = Min(end - head * width, width);
-          const Vectors<A> vectors =
+          const Vectors vectors =
               cotangents_.Read(PlaceOf(pixels, head, cotangents), tile_.queries());
           const Rows<A> rows = sums.RowsOf(pixels.batch, head, spare_.data());
           products_.dot_and_scatter({entries, 0, vectors, tile_.NextSamples(head), last, first},

@@ -1,6 +1,6 @@
 #include "kernels/cpu/folded.h"
 
-#include <algorithm>
+#include <utility>
 
 namespace jaxdeform::cpu {
 
@@ -11,16 +11,10 @@ bool Folded::IsPossible(const Sampling& problem) {
 
 Folded::Folded(const Sampling& problem, bool wanted) : Sampling(problem) {
   if (!wanted || !IsPossible(problem)) return;
-  if (mask) {
-    mask_ = std::make_shared<Buffer<uint8_t>>();
-    mask = {mask_->Reserve(mask.size * heads), mask.dtype, mask.size * heads};
-    for (int64_t query = 0; query < batch * queries; ++query) {
-      std::fill_n(mask_->data() + query * heads, heads, problem.IsLive(query));
-    }
-  }
   std::swap(folds, heads);
   queries *= folds;
   rows *= folds;
+  by_folds_ = Divisor(folds);
 }
 
 }  // namespace jaxdeform::cpu

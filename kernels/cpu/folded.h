@@ -5,9 +5,6 @@
 // at a time if rows are shorter than a cache line, or are read too rarely to be worth packing.
 #pragma once
 
-#include <memory>
-
-#include "kernels/cpu/memory.h"
 #include "kernels/sampling.h"
 
 namespace jaxdeform::cpu {
@@ -17,13 +14,22 @@ struct Folded : Sampling {
   // Whether there are heads to fold, the layout allows it, and the folded indices fit in int32.
   static bool IsPossible(const Sampling& problem);
 
-  // Folds only if that is `wanted` and possible. It reads the mask, if the problem has one.
+  // Folds only if that is `wanted` and possible.
   Folded(const Sampling& problem, bool wanted);
+
+  // The mask is not folded.
+  bool IsLive(int64_t query) const {
+    uint32_t head = query;
+    return Sampling::IsLive(folds == 1 ? query : by_folds_.Divide(head));
+  }
+
+  // Whether the samples and the vectors are one to one, and both lie in the queries' order.
+  bool IsWarp() const { return samples * heads * siblings() == 1 && !mask; }
 
   int64_t folds = 1;
 
  private:
-  std::shared_ptr<Buffer<uint8_t>> mask_;
+  Divisor by_folds_;
 };
 
 }  // namespace jaxdeform::cpu

@@ -82,8 +82,14 @@ class SamplerLoops final : public Locator<A> {
       const auto footprint = FootprintAt(sampler, planes, i);
       SampleGradients<S, Sampler> gradients[kSiblings];
       for (int step = 0; step < kCorners / kStep; ++step) {
-        const auto dots =
-            S::template LoadInterleaved<kDots>(planes.dots + (step * planes.plane + i) * kDots);
+        const A* const of_step = planes.dots + step * kDots * planes.plane;
+        Point<Real, kDots> dots;
+        if (planes.dots_are_by_corner) {
+          JD_UNROLL for (int k = 0; k < kDots; ++k) dots[k] =
+              S::Load(of_step + k * planes.plane + i);
+        } else {
+          dots = S::template LoadInterleaved<kDots>(of_step + i * kDots);
+        }
         JD_UNROLL for (int k = 0; k < kDots; ++k) {
           gradients[k % kSiblings].Add(footprint, step * kStep + k / kSiblings, dots[k]);
         }

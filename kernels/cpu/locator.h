@@ -30,8 +30,9 @@ struct Planes {
   A* dots;                  // [steps][plane][a step's corners * siblings]
   A* weights_gradient;      // As weights.
   A* coordinates_gradient;  // As coordinates.
+  bool dots_are_by_corner;  // Whether they are [corners][plane] instead.
 
-  // A tangent pass has these in place of the last three. Otherwise they are null.
+  // A tangent pass has these in place of the dots and the gradients. Otherwise they are null.
   A* coefficients_tangent;
   A* weights_tangent;
   A* coordinates_tangent;

@@ -194,6 +194,7 @@ Plan Plan::For(const Sampling& problem, const Request& request) {
   Plan plan = request.results.data ? planner.WithScatter(request.results.OfCoefficients())
                                    : planner.WithoutScatter();
   if (request.arrays > 0) plan.packing = planner.PackingFor(plan.tasks, request.arrays);
+  plan.format = request.format;
   return plan;
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "kernels/cpu/folded.h"
+#include "kernels/cpu/memory.h"
 #include "kernels/plans.h"
 
 namespace jaxdeform::cpu {
@@ -36,6 +37,8 @@ struct RowFormat {
   int64_t element_bytes;  // Of the wide type.
   int64_t packed_width, summed_width;
   bool is_read_in_place, is_summed_in_place;
+  DType unpacked_dtype;  // In which the loops take rows and vectors, unless the rows are packed.
+  bool lanes_are_samples = false;  // As in narrow.h, and not channels.
 
   // Rows that can be read in place gain only locality, which pays once each is read a few times.
   // Others are converted either way, and in bulk that costs about a read for each cache line.
@@ -80,12 +83,18 @@ struct Plan {
   static Plan For(const Sampling& problem, const Request& request);
   static PlanDescription Describe(const Sampling& problem, const Request& request);
 
+  // Of the rows and the vectors in the inner loops. A pack has the wide type.
+  DType DTypeOfLoops() const {
+    return packing == Packing::kNone ? format.unpacked_dtype : WideOf(format.unpacked_dtype);
+  }
+
   Tasks tasks;
   Packing packing = Packing::kNone;
   Scatter scatter = Scatter::kNone;
   // If the owners are fewer than the threads they only scatter, and `tasks` only take the dots.
   std::optional<Tasks> owners = {};
   Binning binning = {};
+  RowFormat format = {};
 };
 
 bool IsWorthFolding(const Sampling& problem, int corners, int64_t element_bytes);

@@ -9,8 +9,9 @@ template <int kValue>
 constexpr std::integral_constant<int, kValue> kConstant;
 
 // The loops for samplers whose corners are processed kStep at a time. kHasSteps is false if a
-// single step covers all corners, which frees registers that the hottest loops need.
-template <typename A, int kStep, bool kHasSteps, VectorPer kVectorPer>
+// single step covers all corners, which frees registers that the hottest loops need. The
+// data's rows and the vectors are of type T.
+template <typename A, int kStep, bool kHasSteps, VectorPer kVectorPer, typename T = A>
 class Loops {
   static constexpr int kSiblings = SiblingsOf(kVectorPer), kTerms = kStep * kSiblings;
   static constexpr bool kColumns = kVectorPer == VectorPer::kSample;
@@ -92,7 +93,7 @@ class Loops {
     JD_INLINE void ForEachRun(F f) const {
       const int64_t length = tile.entries.samples * stride();
       for (int64_t query = 0, i = tile.head; query < tile.entries.queries; ++query, i += length) {
-        A* vector = tile.vectors.of_query[query] + channel;
+        T* vector = reinterpret_cast<T*>(tile.vectors.of_query[query]) + channel;
         if (channel == tile.first_channel) tile.lookahead.Fetch(query);
         if constexpr (kColumns) {
           for (int64_t n = 0; n < length; ++n)
@@ -111,8 +112,9 @@ class Loops {
       while (kHasSteps && (corner += kStep) < tile.entries.corners);
     }
 
-    JD_INLINE A* Row(const Address* rows, int corner, int64_t i) const {
-      return reinterpret_cast<A*>(rows[corner * tile.entries.plane + i]) + channel;
+    template <typename Element = const T>
+    JD_INLINE Element* Row(const Address* rows, int corner, int64_t i) const {
+      return reinterpret_cast<Element*>(rows[corner * tile.entries.plane + i]) + channel;
     }
 
     JD_INLINE A Coefficient(int term, int64_t i) const {
@@ -137,7 +139,7 @@ class Loops {
     // of them by keeping separate sums per corner, or per sample if samples have one corner.
     constexpr int kSums = kSiblings > 1 ? kSiblings : kColumns ? 1 : Min(4, 8 / kWidth);
     constexpr int kSamples = kTerms == 1 ? kSums : 1;
-    block.ForEachRun([&](int64_t begin, int64_t end, A* vector) {
+    block.ForEachRun([&](int64_t begin, int64_t end, T* vector) {
       typename S::Real sum[kSums][kWidth] = {};
       block.ForEachStep([&](int64_t step) {
         for (int64_t first = step + begin; first < step + end; first += kSamples * block.stride()) {
@@ -145,7 +147,7 @@ class Loops {
           JD_UNROLL for (int k = 0; k < kSamples * kTerms; ++k) {
             const int64_t i = first + k / kTerms * block.stride();
             if (kSamples > 1 && i >= step + end) break;
-            const A* row = block.Row(rows, k % kStep, i);
+            const T* row = block.Row(rows, k % kStep, i);
             const auto coefficient =
                 S::Broadcast(block.Coefficient(k % kTerms, i + step * (kSiblings - 1)));
             JD_UNROLL for (int v = 0; v < kWidth; ++v) {
@@ -167,7 +169,7 @@ class Loops {
   [[gnu::noinline, gnu::flatten]] static void BackwardBlock(const Block block, const Address* rows,
                                                             A* dots, const Address* targets) {
     const auto in_row = S::FirstLanes(block.tile.end_channel);
-    block.ForEachRun([&](int64_t begin, int64_t end, const A* from) {
+    block.ForEachRun([&](int64_t begin, int64_t end, const T* from) {
       typename S::Real vector[kSiblings][kWidth];
       JD_UNROLL for (int k = 0; k < kSiblings * kWidth; ++k) {
         vector[k / kWidth][k % kWidth] =
@@ -197,7 +199,7 @@ class Loops {
     JD_UNROLL for (int k = 0; k < 4; ++k) {
       const int64_t sample = i + k / kTerms * block.stride();
       if (kTerms == 1 && sample >= end) break;
-      const A* row = block.Row(rows, k % kStep, sample);
+      const T* row = block.Row(rows, k % kStep, sample);
       sum[k] = vector[k % kSiblings][0] * S::Load(row);
       JD_UNROLL for (int v = 1; v < kWidth; ++v) {
         sum[k] += vector[k % kSiblings][v] * S::Load(row + v * S::kLanes);
@@ -218,7 +220,7 @@ class Loops {
   static JD_INLINE void Scatter(const Block& block, const Address* targets, int64_t i,
                                 const Real (&vector)[kSiblings][kWidth]) {
     JD_UNROLL for (int corner = 0; corner < kStep; ++corner) {
-      A* row = block.Row(targets, corner, i);
+      A* row = block.template Row<A>(targets, corner, i);
       Real coefficient[kSiblings];
       JD_UNROLL for (int s = 0; s < kSiblings; ++s) {
         coefficient[s] = S::Broadcast(block.Coefficient(corner + s, i));
@@ -232,15 +234,18 @@ class Loops {
   }
 };
 
-template <typename A, int kStep, bool kHasSteps, VectorPer kVectorPer>
+template <typename A, int kStep, bool kHasSteps, VectorPer kVectorPer, typename T = A>
 Products<A> Of() {
-  using Chosen = Loops<A, kStep, kHasSteps, kVectorPer>;
+  using Chosen = Loops<A, kStep, kHasSteps, kVectorPer, T>;
   return {Chosen::Gather, Chosen::DotAndScatter};
 }
 
 template <typename A, VectorPer kVectorPer>
-Products<A> WithCorners(int corners) {
+Products<A> WithCorners(int corners, DType dtype) {
   constexpr bool kIsTuned = std::is_same_v<A, float>;
+  if constexpr (kIsTuned) {
+    if (dtype == DType::kBFloat16) return Of<A, 4, true, kVectorPer, BFloat16>();
+  }
   if (corners == 1) return Of<A, 1, !kIsTuned || kVectorPer == VectorPer::kSample, kVectorPer>();
   if (corners == 4) return Of<A, 4, !kIsTuned, kVectorPer>();
   return CornersPerStep(corners) == 4 ? Of<A, 4, true, kVectorPer>() : Of<A, 1, true, kVectorPer>();
@@ -249,13 +254,13 @@ Products<A> WithCorners(int corners) {
 }  // namespace
 
 template <typename A>
-Products<A> Products<A>::For(int corners, VectorPer vector_per) {
+Products<A> Products<A>::For(int corners, VectorPer vector_per, DType dtype) {
   if (vector_per == VectorPer::kSibling) {
     if (corners == 1) return Of<A, 1, false, VectorPer::kSibling>();
     return {Loops<A, 1, true, VectorPer::kSibling>::Gather, nullptr};  // A tangent pass.
   }
-  return vector_per == VectorPer::kQuery ? WithCorners<A, VectorPer::kQuery>(corners)
-                                         : WithCorners<A, VectorPer::kSample>(corners);
+  return vector_per == VectorPer::kQuery ? WithCorners<A, VectorPer::kQuery>(corners, dtype)
+                                         : WithCorners<A, VectorPer::kSample>(corners, dtype);
 }
 
 template struct Products<float>;

@@ -5,7 +5,7 @@
 //
 // `row` is a row of the data, or of its gradient in the scatter. `vector` is a query's result in
 // the gather, and its cotangent otherwise. The loops handle only whole SIMD vectors of the
-// accumulation type A. staging.h converts and pads everything else.
+// accumulation type A, or of bfloat16. staging.h converts and pads everything else.
 #pragma once
 
 #include "kernels/cpu/entries.h"
@@ -30,10 +30,9 @@ constexpr int64_t PaddedWidth(int64_t channels) {
   return RoundUp(channels, Simd<A>::kLanes);
 }
 
-// The vectors of a tile's queries: a pointer to each query's first, and the stride to its next.
-template <typename A>
+// The vectors of a tile's queries: the address of each query's first, and the stride to its next.
 struct Vectors {
-  A* const* of_query;
+  const Address* of_query;
   int64_t stride;
 };
 
@@ -42,14 +41,21 @@ template <typename A>
 struct Operands {
   Entries<A> entries;
   int64_t head;  // The index among the heads that `entries` holds.
-  Vectors<A> vectors;
+  Vectors vectors;
   const Lookahead& lookahead;
   int64_t end_channel, first_channel = 0;  // Several threads may split a row's channels.
 };
 
 template <typename A>
 struct Products {
-  static Products For(int corners, VectorPer vector_per);
+  // Whether there are loops that take this problem's bfloat16 rows and vectors as they are. Where a
+  // row is read only a few times, as in a warp or a decoder, copying it costs more than the sums.
+  static bool Takes(const Sampling& problem, int corners) {
+    return problem.data.dtype == DType::kBFloat16 && CornersPerStep(corners) == 4 &&
+           problem.channels == PaddedWidth<A>(problem.channels);
+  }
+
+  static Products For(int corners, VectorPer vector_per, DType dtype = kDTypeOf<A>);
 
   void (*gather)(const Operands<A>&, const Address* rows);
 

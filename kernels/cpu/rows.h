@@ -8,14 +8,14 @@
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
 template <typename A>
-bool IsUsableInPlace(Array array, int64_t channels) {
-  return array.dtype == kDTypeOf<A> && channels == PaddedWidth<A>(channels);
+bool IsUsableInPlace(Array array, int64_t channels, DType of_loops = kDTypeOf<A>) {
+  return array.dtype == of_loops && channels == PaddedWidth<A>(channels);
 }
 
 // Whether the inner loops can read the data's rows in place, without a copy.
 template <typename A>
-bool IsReadInPlace(Array data, int64_t channels) {
-  return IsUsableInPlace<A>(data, channels) ||
+bool IsReadInPlace(Array data, int64_t channels, DType of_loops) {
+  return IsUsableInPlace<A>(data, channels, of_loops) ||
          (IsNarrow<A>(channels) && data.dtype == DType::kFloat32);
 }
 

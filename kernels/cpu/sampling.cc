@@ -32,7 +32,7 @@ class Backward {
       : threads_(threads),
         problem_(problem),
         results_(results),
-        width_(PaddedWidth<A>(problem.channels)),
+        width_(plan.format.summed_width),
         slice_size_(problem.rows * width_),
         pass_{problem, map, plan},
         tasks_(pass_.plan.tasks),
@@ -80,7 +80,7 @@ class Backward {
       if (i >= owners.count()) return TakeDots(i - owners.count(), id);
       Worker<A>& worker = WorkerOf(id);
       const Task task = owners[i];
-      if (problem_.heads == 1 && IsUsableInPlace<A>(results_.data, channels)) {
+      if (problem_.heads == 1 && results_.data.dtype == kDTypeOf<A> && width_ == channels) {
         return worker.Backward(task, with_scatter,
                                results_.data.As<A>() + task.batch * slice_size_);
       }
@@ -187,6 +187,10 @@ class Backward {
   PerWorker<Worker<A>> workers_;
 };
 
+bool MayBeNarrow(const Folded& problem, const SamplingPass& pass) {
+  return pass.direction != Direction::kTangent && SuitsNarrowLoops(problem, CornersOf(pass.map));
+}
+
 // Calls f(a zero of the wide type, the threads that the work pays for, the problem to solve, the
 // request for its plan).
 template <typename F>
@@ -200,11 +204,14 @@ void Prepare(const Threads& pool, const SamplingPass& pass, const Hint& hint, F 
     using A = decltype(zero);
     const bool folds = hint.Number("fold", IsWorthFolding(problem, corners, sizeof(A)));
     const Folded folded(problem, folds);
-    const int arrays = pass.direction == Direction::kBackward
+    const bool is_narrow = MayBeNarrow(folded, pass) && hint.Word("lanes") != "channels";
+    const RowFormat format = is_narrow ? NarrowFormatOf(folded) : FormatOf<A>(folded, corners);
+    const int arrays = is_narrow ? 0
+                       : pass.direction == Direction::kBackward
                            ? pass.gradients.OfCoefficients()
                            : GatherTerms<A>(problem, pass.tangents).per_entry();
     f(zero, threads, folded,
-      Plan::Request{corners, FormatOf<A>(folded), threads.count(), pass.gradients, arrays, hint});
+      Plan::Request{corners, format, threads.count(), pass.gradients, arrays, hint});
   });
 }
 
@@ -224,14 +231,15 @@ void Sample(const Threads& pool, const SamplingPass& pass, const Hint& hint) {
 }
 
 PlanDescription DescribeSampling(const Threads& pool, const SamplingPass& pass, const Hint& hint) {
-  SamplingPass unmasked = pass;  // Folding would read the mask.
-  unmasked.problem.mask = {};
   PlanDescription plan;
-  Prepare(pool, unmasked, hint,
-          [&](auto, const Threads& threads, Folded problem, Plan::Request request) {
-            problem.mask = pass.problem.mask;
+  Prepare(pool, pass, hint,
+          [&](auto, const Threads& threads, const Folded& problem, Plan::Request request) {
             plan = Plan::Describe(problem, request);
             if (Folded::IsPossible(pass.problem)) plan.Add("fold", problem.folds > 1, {0, 1});
+            if (MayBeNarrow(problem, pass)) {
+              plan.Add("lanes", request.format.lanes_are_samples ? "samples" : "channels",
+                       {"samples", "channels"});
+            }
             pool.Describe(threads, plan);
           });
   return plan;

@@ -62,6 +62,11 @@ struct Simd {
 #if defined(__AVX2__)
     if constexpr (std::is_same_v<A, float> && kLanes == 8) return _mm256_floor_ps(x);
 #endif
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<A, float> && kLanes == 16) {
+      return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEG_INF);
+    }
+#endif
     const Real truncated = ToReal(ToIndex(x));
     return truncated > x ? truncated - A{1} : truncated;
   }
@@ -69,6 +74,12 @@ struct Simd {
 
   template <typename Mask>
   static JD_INLINE bool Any(Mask mask) {
+#if defined(__AVX512F__)
+    if constexpr (kBytes == 64) return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#endif
+#if defined(__AVX2__)
+    if constexpr (kBytes == 32) return _mm256_movemask_epi8(__m256i(mask));
+#endif
     uint64_t any = 0;
     const auto words = BitCast<typename VectorType<uint64_t, kBytes / 8>::Type>(mask);
     JD_UNROLL for (int i = 0; i < kBytes / 8; ++i) any |= words[i];
@@ -117,7 +128,7 @@ struct Simd {
 #endif
       return __builtin_convertvector(LoadRaw(from), Index);
     } else if constexpr (std::is_class_v<T>) {
-      return __builtin_convertvector(Widen(from), Real);
+      return __builtin_convertvector(Widen<T>(LoadRaw(&from->bits)), Real);
     } else {
       return __builtin_convertvector(LoadRaw(from), Real);
     }
@@ -138,20 +149,37 @@ struct Simd {
   static JD_INLINE auto LoadInterleaved(const T* from) {
     Point<decltype(Load(from)), kCount> v;
     JD_UNROLL for (int i = 0; i < kCount; ++i) v[i] = Load(from + i * kLanes);
-    using Members = decltype(v);
-    if constexpr (kCount == 1) {
-      return v;
-    } else if constexpr (kCount == 2) {
-      return Members{{Unzip<0>(v[0], v[1]), Unzip<1>(v[0], v[1])}};
-    } else if constexpr (kCount == 3) {
-      return Members{
+    if constexpr (kCount == 3) {
+      return decltype(v){
           {OfThree<EveryThird<0>>(v), OfThree<EveryThird<1>>(v), OfThree<EveryThird<2>>(v)}};
     } else {
-      const Members halves = {
-          {Unzip<0>(v[0], v[1]), Unzip<0>(v[2], v[3]), Unzip<1>(v[0], v[1]), Unzip<1>(v[2], v[3])}};
-      return Members{{Unzip<0>(halves[0], halves[1]), Unzip<0>(halves[2], halves[3]),
-                      Unzip<1>(halves[0], halves[1]), Unzip<1>(halves[2], halves[3])}};
+      return Deinterleave<kLanes>(v);
     }
+  }
+
+  // Reads from[offsets[lane] + member] as a vector for each of kCount members: 2, 4 or 8 floats.
+  // Gather instructions would take one member at a time, and some processors emulate them.
+  //
+  // The lanes of each block have their pieces loaded side by side into that block of kPiece
+  // vectors, and the blocks are then transposed.
+  template <int kCount, typename T>
+  static JD_INLINE Point<Real, kCount> LoadTransposed(const T* from, const uint32_t* offsets) {
+    constexpr int kPiece = Min(kCount, kLanes == 16 && sizeof(T) == 4 ? 8 : 4);
+    constexpr int kBlock = Max(kPiece, kBlockLanes), kInBlock = kBlock / kPiece;
+    Point<Real, kCount> members;
+    JD_UNROLL for (int first = 0; first < kCount; first += kPiece) {
+      Point<Real, kPiece> v;
+      JD_UNROLL for (int i = 0; i < kPiece; ++i) {
+        const T* pieces[kLanes / kPiece];
+        JD_UNROLL for (int k = 0; k < kLanes / kPiece; ++k) {
+          pieces[k] = from + first + offsets[k / kInBlock * kBlock + i * kInBlock + k % kInBlock];
+        }
+        v[i] = Join(pieces, std::make_integer_sequence<int, kLanes / kPiece>{});
+      }
+      v = Deinterleave<kBlock>(v);
+      JD_UNROLL for (int i = 0; i < kPiece; ++i) members[first + i] = v[i];
+    }
+    return members;
   }
 
   template <int kCount>
@@ -159,12 +187,15 @@ struct Simd {
     if constexpr (kCount == 1) {
       Store(to, v[0]);
     } else if constexpr (kCount == 2) {
-      Store(to, Shuffle<Interleave<2, 0>>(v[0], v[1], Lanes{}));
-      Store(to + kLanes, Shuffle<Interleave<2, 1>>(v[0], v[1], Lanes{}));
-    } else {
+      Store(to, Zip<0>(v[0], v[1]));
+      Store(to + kLanes, Zip<1>(v[0], v[1]));
+    } else if constexpr (kCount == 3) {
       Store(to, OfThree<Interleave<3, 0>>(v));
       Store(to + kLanes, OfThree<Interleave<3, 1>>(v));
       Store(to + 2 * kLanes, OfThree<Interleave<3, 2>>(v));
+    } else {
+      StoreInterleaved<2>(to, {{Zip<0>(v[0], v[2]), Zip<0>(v[1], v[3])}});
+      StoreInterleaved<2>(to + 2 * kLanes, {{Zip<1>(v[0], v[2]), Zip<1>(v[1], v[3])}});
     }
   }
 
@@ -246,10 +277,69 @@ struct Simd {
 #endif
   }
 
-  // Of `a` followed by `b`: every second lane, from lane kFirst on.
-  template <int kFirst, typename Vector>
+  // In each block: of `a`'s lanes followed by `b`'s, every second one from lane kFirst on.
+  template <int kBlock, int kFirst, typename Vector>
   static JD_INLINE Vector Unzip(Vector a, Vector b) {
-    return Shuffle<Alternate<kLanes, kFirst>>(a, b, Lanes{});
+    return Shuffle<Alternate<kBlock, kFirst>>(a, b, Lanes{});
+  }
+
+  template <int kPart>
+  static JD_INLINE Real Zip(Real a, Real b) {
+    return Shuffle<Interleave<2, kPart>>(a, b, Lanes{});
+  }
+
+  // Each block of kBlock lanes in v[0], v[1]... holds [lane][kCount], and comes back transposed.
+  template <int kBlock, int kCount, typename Vector>
+  static JD_INLINE Point<Vector, kCount> Deinterleave(Point<Vector, kCount> v) {
+    JD_UNROLL for (int sorted = 1; sorted < kCount; sorted *= 2) {
+      const Point<Vector, kCount> before = v;
+      JD_UNROLL for (int i = 0; i < kCount / 2; ++i) {
+        v[i] = Unzip<kBlock, 0>(before[2 * i], before[2 * i + 1]);
+        v[kCount / 2 + i] = Unzip<kBlock, 1>(before[2 * i], before[2 * i + 1]);
+      }
+    }
+    return v;
+  }
+
+  template <typename Piece>
+  static JD_INLINE Piece LoadPiece(const void* from) {
+    Piece piece;
+    __builtin_memcpy(&piece, from, sizeof(piece));
+    return piece;
+  }
+
+  // A vector of floats, put together from equal pieces.
+  template <typename T, int... kPiece>
+  static JD_INLINE Real Join(const T* const* pieces, std::integer_sequence<int, kPiece...>) {
+    constexpr int kCount = sizeof...(kPiece), kPieceBytes = kLanes / kCount * sizeof(T);
+    if constexpr (kPieceBytes <= 8) {
+      using Piece = std::conditional_t<kPieceBytes == 8, double, float>;
+      const typename VectorType<Piece, kCount>::Type bits = {LoadPiece<Piece>(pieces[kPiece])...};
+      if constexpr (std::is_class_v<T>) {
+        return Widen<T>(BitCast<Of<uint16_t>>(bits));
+      } else {
+        return BitCast<Real>(bits);
+      }
+#if defined(__AVX512F__)  // GCC would join longer pieces in memory.
+    } else if constexpr (kCount == 4) {
+      const __m512 first = _mm512_castps128_ps512(_mm_loadu_ps(pieces[0]));
+      const __m512 two = _mm512_insertf32x4(first, _mm_loadu_ps(pieces[1]), 1);
+      const __m512 three = _mm512_insertf32x4(two, _mm_loadu_ps(pieces[2]), 2);
+      return _mm512_insertf32x4(three, _mm_loadu_ps(pieces[3]), 3);
+    } else if constexpr (kLanes == 16) {
+      const __m512 first = _mm512_castps256_ps512(_mm256_loadu_ps(pieces[0]));
+      return _mm512_insertf32x8(first, _mm256_loadu_ps(pieces[1]), 1);
+#endif
+#if defined(__AVX2__)
+    } else if constexpr (kLanes == 8) {
+      return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(pieces[0])),
+                                  _mm_loadu_ps(pieces[1]), 1);
+#endif
+    } else {
+      using Piece = typename VectorType<T, kLanes / kCount>::Type;
+      const Piece all[] = {LoadPiece<Piece>(pieces[kPiece])...};
+      return BitCast<Real>(all);
+    }
   }
 
   template <typename Pattern, typename Vector>
@@ -259,8 +349,7 @@ struct Simd {
   }
 
   static JD_INLINE Real AddPairs(Real a, Real b) {
-    return Shuffle<Alternate<kBlockLanes, 0>>(a, b, Lanes{}) +
-           Shuffle<Alternate<kBlockLanes, 1>>(a, b, Lanes{});
+    return Unzip<kBlockLanes, 0>(a, b) + Unzip<kBlockLanes, 1>(a, b);
   }
 
   static JD_INLINE void AddBlocks(Real v, A* sums) {
@@ -276,8 +365,7 @@ struct Simd {
   }
 
   template <typename T>
-  static JD_INLINE Of<float> Widen(const T* from) {
-    const Of<uint16_t> bits = LoadRaw(&from->bits);
+  static JD_INLINE Of<float> Widen(Of<uint16_t> bits) {
     if constexpr (std::is_same_v<T, BFloat16>) {
 #if defined(__AVX2__)  // GCC would widen each half of the vector separately.
       if constexpr (kLanes == 8) {
@@ -286,6 +374,12 @@ struct Simd {
       } else if constexpr (kLanes == 4) {
         return BitCast<Of<float>>(
             _mm_unpacklo_epi16(__m128i{}, _mm_cvtsi64_si128(BitCast<int64_t>(bits))));
+      }
+#endif
+#if defined(__AVX512F__)
+      if constexpr (kLanes == 16) {
+        return BitCast<Of<float>>(Of<uint32_t>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)))
+                                  << 16);
       }
 #endif
       return BitCast<Of<float>>(__builtin_convertvector(bits, Of<uint32_t>) << 16);

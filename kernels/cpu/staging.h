@@ -65,10 +65,14 @@ class Pack {
 };
 
 template <typename A>
-RowFormat FormatOf(const Sampling& problem) {
-  return {sizeof(A), Pack<A>::WidthFor(problem), PaddedWidth<A>(problem.channels),
-          IsReadInPlace<A>(problem.data, problem.channels),
-          problem.heads == 1 && IsUsableInPlace<A>(problem.data, problem.channels)};
+RowFormat FormatOf(const Sampling& problem, int corners) {
+  const DType dtype = Products<A>::Takes(problem, corners) ? problem.data.dtype : kDTypeOf<A>;
+  return {sizeof(A),
+          Pack<A>::WidthFor(problem),
+          PaddedWidth<A>(problem.channels),
+          IsReadInPlace<A>(problem.data, problem.channels, dtype),
+          problem.heads == 1 && IsUsableInPlace<A>(problem.data, problem.channels),
+          dtype};
 }
 
 // Provides the data's rows for consecutive heads of one example: packed, in place or converted.
@@ -77,13 +81,14 @@ class RowStage {
  public:
   // `data` is either the problem's data or its tangent. `shared` is a packed copy of all of it, and
   // is used if it has been filled.
-  RowStage(const Sampling& problem, Array data, const Pack<A>& shared, bool may_pack)
+  RowStage(const Sampling& problem, Array data, const Pack<A>& shared, const Plan& plan)
       : problem_(problem),
         width_(PaddedWidth<A>(problem.channels)),
         stride_(problem.heads * problem.channels),
         is_narrow_(IsNarrow<A>(problem.channels) && problem.data.dtype == DType::kFloat32),
-        in_place_(IsReadInPlace<A>(problem.data, problem.channels)),
-        may_pack_(may_pack),
+        in_place_(IsReadInPlace<A>(problem.data, problem.channels, plan.DTypeOfLoops())),
+        may_pack_(plan.packing == Plan::Packing::kByTask),
+        format_(plan.format),
         task_pack_(problem, data),
         pack_(shared.is_filled() ? &shared : nullptr) {
     problem_.data = data;
@@ -96,7 +101,7 @@ class RowStage {
     first_slice_ = batch * problem_.heads;
     if (!may_pack_) return;
     // The planner has counted the reads, unless a mask drops some.
-    const bool packs = !problem_.mask || FormatOf<A>(problem_).IsWorthPacking(reads, problem_.rows);
+    const bool packs = !problem_.mask || format_.IsWorthPacking(reads, problem_.rows);
     pack_ = packs ? &task_pack_ : nullptr;
     if (pack_) task_pack_.Fill(Threads(1, nullptr), first_slice_ + first_head, heads);
   }
@@ -130,7 +135,7 @@ class RowStage {
   // Prefetches the rows into L2, which can have more misses outstanding than the inner loops' loads
   // can.
   void FetchRows(const Entries<A>& entries, const Address* addresses) const {
-    const int64_t bytes = Min(problem_.channels * sizeof(A), 4 * kCacheLine);
+    const int64_t bytes = Min(problem_.channels * ByteWidth(problem_.data.dtype), 4 * kCacheLine);
     for (int64_t i = 0, size = entries.size(); i < size; ++i) {
       for (int corner = 0; corner < entries.corners; ++corner) {
         const auto* row = reinterpret_cast<const char*>(addresses[corner * entries.plane + i]);
@@ -191,6 +196,7 @@ class RowStage {
   Sampling problem_;
   const int64_t width_, stride_;
   const bool is_narrow_, in_place_, may_pack_;
+  const RowFormat format_;
   A last_rows_[6] = {};
   int64_t first_ = 0, first_slice_ = 0;
   Pack<A> task_pack_;
@@ -220,28 +226,32 @@ class VectorStage {
   };
 
   // Set `as_columns` if the loops will treat consecutive queries as columns of the first query.
-  VectorStage(int64_t queries, int64_t vectors_per_query, int64_t channels, bool as_columns = false)
+  // They take vectors of `dtype`, which must be A unless the vectors can be used in place.
+  VectorStage(int64_t queries, int64_t vectors_per_query, int64_t channels, bool as_columns = false,
+              DType dtype = kDTypeOf<A>)
       : as_columns_(as_columns),
+        dtype_(dtype),
         vectors_(vectors_per_query),
         channels_(channels),
         width_(PaddedWidth<A>(channels)),
         of_query_(queries) {}
 
   // Returns where the inner loops should put their results. `Write` then copies them to `place`.
-  Vectors<A> Reserve(const Place& place, const std::vector<int64_t>& queries) {
-    const bool in_place = IsUsableInPlace<A>(place.array, channels_);
+  Vectors Reserve(const Place& place, const std::vector<int64_t>& queries) {
+    const bool in_place = IsUsableInPlace<A>(place.array, channels_, dtype_);
     const int64_t size = of_query_.size() * vectors_ * width_;
     if (!in_place && !buffer_.data()) buffer_.Zeros(size);
     const size_t starts = as_columns_ ? 1 : queries.size();
     for (size_t i = 0; i < starts; ++i) {
-      of_query_[i] = in_place ? place.array.template As<A>() + place.Start(queries[i])
-                              : buffer_.data() + i * vectors_ * width_;
+      of_query_[i] = in_place
+                         ? AddressOf(place.array.data) + place.Start(queries[i]) * ByteWidth(dtype_)
+                         : AddressOf(buffer_.data() + i * vectors_ * width_);
     }
     return {of_query_.data(), in_place ? place.stride : width_};
   }
 
-  Vectors<A> Read(const Place& place, const std::vector<int64_t>& queries) {
-    const Vectors<A> vectors = Reserve(place, queries);
+  Vectors Read(const Place& place, const std::vector<int64_t>& queries) {
+    const Vectors vectors = Reserve(place, queries);
     if (IsStagedAsRows(place, queries)) {
       ReadRows(place.array, place.Start(queries[0]), place.query_stride, queries.size(), channels_,
                buffer_.data(), width_);
@@ -264,13 +274,13 @@ class VectorStage {
 
  private:
   bool IsStagedAsRows(const Place& place, const std::vector<int64_t>& queries) const {
-    return !IsUsableInPlace<A>(place.array, channels_) && vectors_ == 1 && place.fold_stride == 0 &&
-           AreConsecutive(queries);
+    return !IsUsableInPlace<A>(place.array, channels_, dtype_) && vectors_ == 1 &&
+           place.fold_stride == 0 && AreConsecutive(queries);
   }
 
   template <typename F>
   void ForEachStaged(const Place& place, const std::vector<int64_t>& queries, F f) {
-    if (IsUsableInPlace<A>(place.array, channels_)) return;
+    if (IsUsableInPlace<A>(place.array, channels_, dtype_)) return;
     VisitFloats(place.array, [&](auto* data) {
       const int64_t vectors = vectors_, width = width_, stride = place.stride;
       const auto move = [&](auto channels) {
@@ -287,8 +297,9 @@ class VectorStage {
   }
 
   const bool as_columns_;
+  const DType dtype_;
   const int64_t vectors_, channels_, width_;
-  std::vector<A*> of_query_;
+  std::vector<Address> of_query_;
   Buffer<A> buffer_;
 };
 

@@ -73,6 +73,7 @@ class Tile {
   }
 
   int64_t capacity() const { return capacity_; }
+  int64_t plane() const { return planes_.plane; }
   // Counted over the whole batch.
   const std::vector<int64_t>& queries() const { return queries_; }
 
@@ -157,6 +158,12 @@ class Tile {
     const int64_t length = problem_.references.Length();
     lookahead.Add(problem_.references.array, next_query_ * length, length, length);
     return lookahead;
+  }
+
+  // Room for the located entries' dots, as [corners][plane].
+  A* DotsByCorner() {
+    planes_.dots_are_by_corner = true;
+    return planes_.dots;
   }
 
   // Zeros for the located entries' dots to be added to.

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/cpu/bins.h"
+#include "kernels/cpu/narrow.h"
 #include "kernels/cpu/staging.h"
 #include "kernels/cpu/tangents.h"
 #include "kernels/cpu/tile.h"
@@ -35,23 +36,26 @@ class Worker {
       : problem_(pass.problem),
         map_(pass.map),
         corners_(pass.locator->corners()),
-        width_(PaddedWidth<A>(problem_.channels)),
-        as_columns_(problem_.samples * problem_.heads * problem_.siblings() == 1 && !problem_.mask),
+        width_(pass.plan.format.summed_width),
+        as_columns_(problem_.IsWarp()),
         terms_(problem_, pass.tangents),
         products_(Products<A>::For(corners_ * terms_.per_entry(),
-                                   as_columns_ ? VectorPer::kSample : problem_.layout.vector_per)),
+                                   as_columns_ ? VectorPer::kSample : problem_.layout.vector_per,
+                                   pass.plan.DTypeOfLoops())),
         tile_(problem_, *pass.locator, pass.tangents,
               problem_.layout.heads_last
                   ? Max(pass.plan.tasks.most_heads(),
                         pass.plan.owners.value_or(pass.plan.tasks).most_heads())
                   : 1,
               std::get_if<Levels>(&map_)),
-        rows_(problem_, problem_.data, pass.rows, pass.plan.packing == Plan::Packing::kByTask),
-        tangent_rows_(problem_, pass.tangents.data, pass.tangent_rows,
-                      pass.plan.packing == Plan::Packing::kByTask),
-        vectors_(tile_.capacity(), problem_.siblings(), problem_.channels, as_columns_),
+        rows_(problem_, problem_.data, pass.rows, pass.plan),
+        tangent_rows_(problem_, pass.tangents.data, pass.tangent_rows, pass.plan),
+        vectors_(tile_.capacity(), problem_.siblings(), problem_.channels, as_columns_,
+                 pass.plan.DTypeOfLoops()),
         list_(pass.plan.binning.capacity,
-              as_columns_ ? VectorPer::kSample : problem_.layout.vector_per) {}
+              as_columns_ ? VectorPer::kSample : problem_.layout.vector_per) {
+    if (pass.plan.format.lanes_are_samples) narrow_.emplace(problem_, corners_, tile_.plane());
+  }
 
   void Forward(const Task& task) {
     ForEachMasked(task, [&](int64_t query) {
@@ -63,6 +67,9 @@ class Worker {
     });
     OpenRows(task);
     ForEachTile(task, [&](int64_t first_head, const Entries<A>& located) {
+      if constexpr (std::is_same_v<A, float>) {
+        if (narrow_) return narrow_->Gather(located, tile_.queries()[0]);
+      }
       const auto [entries, rows] = terms_.Of(
           located, terms_.reads_rows() ? rows_.Find(first_head, located) : nullptr,
           terms_.reads_tangent_rows() ? tangent_rows_.Find(first_head, located) : nullptr);
@@ -90,13 +97,21 @@ class Worker {
     ForEachTile(task, [&](int64_t first_head, const Entries<A>& entries) {
       if (lists) ListUpdates(problem_.derivative_example[task.batch], first_head, entries);
       if (!needs_dots && !sums) return;
+      if constexpr (std::is_same_v<A, float>) {
+        if (narrow_) {
+          A* const dots = needs_dots ? tile_.DotsByCorner() : nullptr;
+          narrow_->DotAndScatter(entries, tile_.queries()[0], dots, sums, results.coordinates);
+          if (needs_dots) tile_.Differentiate(results);
+          return;
+        }
+      }
       const int64_t first = (first_head - task.first_head) * head_size;
       const Address* const rows = needs_dots ? rows_.Find(first_head, entries) : nullptr;
       const Address* const targets =
           sums ? targets_.Find(entries, Rows<A>{sums + first, width_, head_size, spare}) : nullptr;
       A* const dots = needs_dots ? tile_.ClearDots() : nullptr;
       for (int64_t h = 0; h < entries.heads; ++h) {
-        const Vectors<A> cotangents = vectors_.Read(PlaceOf(first_head + h), tile_.queries());
+        const Vectors cotangents = vectors_.Read(PlaceOf(first_head + h), tile_.queries());
         products_.dot_and_scatter(
             {entries, h, cotangents, NextTile(first_head + h, results), problem_.channels}, rows,
             dots, targets);
@@ -202,6 +217,7 @@ class Worker {
   VectorStage<A> vectors_;
   Addresses<A> targets_;
   List<A> list_;
+  std::optional<NarrowLoops> narrow_;
   Buffer<uint32_t> numbers_;
   Buffer<A> sums_, spare_row_;
 };

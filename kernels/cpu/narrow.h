@@ -1,0 +1,57 @@
+// The three inner loops of products.h, for warps of images, flows and scans.
+//
+// Their rows have one to four channels, which would leave most of a SIMD vector empty. So here each
+// lane is another sample, and each channel has a vector. The data is read in place, in its dtype.
+#pragma once
+
+#include "kernels/cpu/entries.h"
+#include "kernels/cpu/plan.h"
+
+namespace jaxdeform::cpu::JAXDEFORM_ISA {
+
+// A row of three channels is loaded and summed as four.
+constexpr int NarrowWidth(int channels) { return channels == 3 ? 4 : channels; }
+
+// Offsets into an example have 32 bits, and a load may take up to three rows. Folded heads would
+// stand between neighbouring pixels, which are loaded together.
+inline bool SuitsNarrowLoops(const Folded& problem, int corners) {
+  return problem.IsWarp() && problem.channels <= 4 && problem.data.dtype != DType::kFloat64 &&
+         problem.rows >= 3 && problem.rows * problem.channels <= UINT32_MAX &&
+         (problem.folds == 1 || corners == 1);
+}
+
+inline RowFormat NarrowFormatOf(const Sampling& problem) {
+  const int64_t width = NarrowWidth(problem.channels);
+  const bool is_summed_in_place =
+      problem.data.dtype == DType::kFloat32 && width == problem.channels;
+  return {sizeof(float),
+          problem.channels,
+          width,
+          /*is_read_in_place=*/true,
+          is_summed_in_place,
+          DType::kFloat32,
+          /*lanes_are_samples=*/true};
+}
+
+class NarrowLoops {
+ public:
+  NarrowLoops(const Folded& problem, int corners, int64_t plane) : problem_(problem) {
+    vectors_.Zeros(problem.channels * plane);
+    offsets_.Reserve(corners * plane);
+  }
+
+  // A tile's queries are consecutive. The first is counted over the whole batch.
+  void Gather(const Entries<float>& entries, int64_t first_query);
+
+  // Writes `dots`, as [corners][plane], and adds to `sums`, as [S][NarrowWidth]. Either may be
+  // null. It only prefetches the next tile's part of `coordinates_gradient`.
+  void DotAndScatter(const Entries<float>& entries, int64_t first_query, float* dots, float* sums,
+                     Array coordinates_gradient);
+
+ private:
+  const Folded& problem_;
+  Buffer<float> vectors_;
+  Buffer<uint32_t> offsets_;
+};
+
+}  // namespace jaxdeform::cpu::JAXDEFORM_ISA
