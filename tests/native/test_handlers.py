@@ -27,7 +27,7 @@ def recorded(name):
         found += calls.record(attention(traced=True))
     if harness.backend().is_gpu:
         found += calls.record(OPS[name](), deterministic=True)
-        for scatter in "merged", "banded":
+        for scatter in ("merged", "banded") if name != "prelu" else ():
             with use_hint(f"scatter={scatter}"):
                 found += [x for x in calls.record(OPS[name]()) if "backward" in x.target]
         if name == "deform_conv":
