@@ -134,7 +134,16 @@ def _prepare(name: str, folder: str, image: tuple[int, int], trains: bool) -> fl
 
 
 def _turn() -> tuple[float, float]:
-    """The step's result, and its time in ms."""
+    """Takes two steps, and returns the second one's result and its time in ms.
+
+    The first pays for the memory that a virtual machine returned to its host while the other
+    contenders ran.
+    """
+    _step()
+    return _timed_step()
+
+
+def _timed_step() -> tuple[float, float]:
     start = time.perf_counter()
     return _step(), 1e3 * (time.perf_counter() - start)
 
@@ -147,7 +156,7 @@ def _kernels_share() -> float:
     """The part of a step's time during which one of our kernels runs."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            _, milliseconds = _turn()
+            _, milliseconds = _timed_step()
         (path,) = Path(folder).rglob("*.xplane.pb")
         events = device_time.kernels(jax.profiler.ProfileData.from_file(str(path)))
         return sum(x.duration_ns for x in events if "jaxdeform" in x.name) / 1e6 / milliseconds
