@@ -95,7 +95,7 @@ def check(case, command, threads):
 @pytest.mark.parametrize("name", OPS | SAMPLERS)
 def test_neon(on_arm, name, dtype):
     with jax.enable_x64(dtype == jnp.float64):
-        for sizes in [{}] if name == "prelu" else [{"channels": 7}, {"channels": 76}]:
+        for sizes in [{}] if name == "prelu" else [{"channels": n} for n in (3, 7, 76)]:
             case = (OPS | SAMPLERS)[name](**sizes).astype(dtype, dtype)
             assert {isa for isa, _ in check(case, on_arm, 2)} == {"neon"}
 
