@@ -33,8 +33,9 @@ constexpr std::string_view kOps[] = {"deform_attention",
 // instead. A convolution's output and cotangent are its columns.
 //
 // `splat` and `local_correlation` are `sample` with the roles of its passes exchanged. Their calls
-// have the buffers of its backward pass, but the one for their vectors' gradient has those of its
-// forward pass. `splat`'s scatter has no operand data.
+// have the buffers of `sample`'s backward pass. The exception is the call that gathers their
+// vectors' gradient, which has the buffers of `sample`'s forward pass. `splat`'s scatter has no
+// operand data.
 SamplingPass ReadSampling(const Call& call);
 
 // For a backend that never stores a convolution's columns. It leaves the vectors unread.

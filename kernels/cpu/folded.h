@@ -17,13 +17,13 @@ struct Folded : Sampling {
   // Folds only if that is `wanted` and possible.
   Folded(const Sampling& problem, bool wanted);
 
-  // The mask is not folded.
+  // The mask keeps one element for each unfolded query, which serves all of its heads.
   bool IsLive(int64_t query) const {
     uint32_t head = query;
     return Sampling::IsLive(folds == 1 ? query : by_folds_.Divide(head));
   }
 
-  // Whether the samples and the vectors are one to one, and both lie in the queries' order.
+  // Whether each query is a single sample and none is masked, as in the warp of an image.
   bool IsWarp() const { return samples * heads * siblings() == 1 && !mask; }
 
   int64_t folds = 1;

@@ -44,7 +44,7 @@ class NarrowLoops {
   void Gather(const Entries<float>& entries, int64_t first_query);
 
   // Writes `dots`, as [corners][plane], and adds to `sums`, as [S][NarrowWidth]. Either may be
-  // null. It only prefetches the next tile's part of `coordinates_gradient`.
+  // null. `coordinates_gradient` is not written: it is passed only to be prefetched.
   void DotAndScatter(const Entries<float>& entries, int64_t first_query, float* dots, float* sums,
                      Array coordinates_gradient);
 

@@ -37,8 +37,9 @@ struct RowFormat {
   int64_t element_bytes;  // Of the wide type.
   int64_t packed_width, summed_width;
   bool is_read_in_place, is_summed_in_place;
-  DType unpacked_dtype;  // In which the loops take rows and vectors, unless the rows are packed.
-  bool lanes_are_samples = false;  // As in narrow.h, and not channels.
+  // The dtype of the rows and the vectors in the inner loops, when the rows are not packed.
+  DType unpacked_dtype;
+  bool lanes_are_samples = false;  // Whether the loops are those of narrow.h.
 
   // Rows that can be read in place gain only locality, which pays once each is read a few times.
   // Others are converted either way, and in bulk that costs about a read for each cache line.
@@ -83,7 +84,7 @@ struct Plan {
   static Plan For(const Sampling& problem, const Request& request);
   static PlanDescription Describe(const Sampling& problem, const Request& request);
 
-  // Of the rows and the vectors in the inner loops. A pack has the wide type.
+  // The dtype of the rows and the vectors in the inner loops. Packed rows have the wide type.
   DType DTypeOfLoops() const {
     return packing == Packing::kNone ? format.unpacked_dtype : WideOf(format.unpacked_dtype);
   }

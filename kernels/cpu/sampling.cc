@@ -206,12 +206,12 @@ void Prepare(const Threads& pool, const SamplingPass& pass, const Hint& hint, F 
     const Folded folded(problem, folds);
     const bool is_narrow = MayBeNarrow(folded, pass) && hint.Word("lanes") != "channels";
     const RowFormat format = is_narrow ? NarrowFormatOf(folded) : FormatOf<A>(folded, corners);
-    const int arrays = is_narrow ? 0
-                       : pass.direction == Direction::kBackward
+    const int arrays = pass.direction == Direction::kBackward
                            ? pass.gradients.OfCoefficients()
                            : GatherTerms<A>(problem, pass.tangents).per_entry();
+    const int packable = is_narrow ? 0 : arrays;  // The narrow loops always read in place.
     f(zero, threads, folded,
-      Plan::Request{corners, format, threads.count(), pass.gradients, arrays, hint});
+      Plan::Request{corners, format, threads.count(), pass.gradients, packable, hint});
   });
 }
 

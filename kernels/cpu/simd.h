@@ -160,8 +160,9 @@ struct Simd {
   // Reads from[offsets[lane] + member] as a vector for each of kCount members: 2, 4 or 8 floats.
   // Gather instructions would take one member at a time, and some processors emulate them.
   //
-  // The lanes of each block have their pieces loaded side by side into that block of kPiece
-  // vectors, and the blocks are then transposed.
+  // Shuffles are cheapest within a block of lanes. So each lane's members are loaded kPiece at a
+  // time into the block that the lane belongs to, in one of kPiece vectors. Transposing each block
+  // across those vectors then moves every member to its lane.
   template <int kCount, typename T>
   static JD_INLINE Point<Real, kCount> LoadTransposed(const T* from, const uint32_t* offsets) {
     constexpr int kPiece = Min(kCount, kLanes == 16 && sizeof(T) == 4 ? 8 : 4);
