@@ -48,6 +48,13 @@ Tensor::Tensor(std::string_view name, const RawBuffer& buffer, int64_t batch_ran
   axes_.assign(buffer.shape.begin() + batch_rank, buffer.shape.end());
 }
 
+void Tensor::Reshape(const Shape& axes) {
+  int64_t rest = array_.size / batch_;
+  for (const int64_t size : axes) rest = size > 0 && rest % size == 0 ? rest / size : 0;
+  Require(rest == 1, "attribute " + name_ + "_axes does not fit the size of " + name_);
+  axes_ = axes;
+}
+
 Array Tensor::Typed(DType dtype, int64_t batch, const Shape& axes) const {
   if (!array_) return {};
   if (array_.dtype != dtype) throw std::invalid_argument(name_ + " has the wrong dtype");
@@ -110,7 +117,10 @@ Call::Call(Target called, const std::vector<RawBuffer>& operands,
     operands_.emplace_back(name, buffer, batch_rank);
   };
   const auto add_result = [&](std::string_view name, size_t i) {
-    results_.emplace_back(name, results[i], batch_rank);
+    Tensor& result = results_.emplace_back(name, results[i], batch_rank);
+    if (const std::string axes = std::string(name) + "_axes"; Has(axes)) {
+      result.Reshape(Attribute<Shape>(axes));
+    }
   };
   // Copies, since an operand may overwrite any attribute.
   ForEachName(std::string(Attribute<std::string>("operands")), operands.size(), add_operand);

@@ -13,7 +13,7 @@ import jax
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
 # Equal to kRevision in cpp/module.h.
-_REVISION = 6
+_REVISION = 7
 
 
 @dataclasses.dataclass(frozen=True)

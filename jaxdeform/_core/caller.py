@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -63,13 +64,13 @@ class Call:
     def run(self) -> dict[str, jax.Array]:
         caller = self.caller
         caller.log.append(self)
-        call = self._squeezed()._with_symbolic_attributes_as_operands()
+        call = self._squeezed()._in_final_shapes()._with_symbolic_attributes_as_operands()
         target = caller.backend.target(caller.op, self.direction, caller.module.version)
         names = list(call.operands)
         values = _primitive(target).bind(
             *call.operands.values(),
             target=target,
-            results=tuple((tuple(x.shape), np.dtype(x.dtype)) for x in self.results.values()),
+            results=tuple((tuple(x.shape), np.dtype(x.dtype)) for x in call.results.values()),
             aliases=tuple((names.index(x), i) for i, x in enumerate(self.results) if x in names),
             attributes=tuple(call._all_attributes().items()),
         )
@@ -77,7 +78,8 @@ class Call:
             # Without the barrier, XLA may place a result inside the array that it is later written
             # to, even though the kernel is still reading that array.
             values = [jax.lax.optimization_barrier(x) for x in values]
-        return dict(zip(self.results, values, strict=True))
+        pairs = zip(self.results.items(), values, strict=True)
+        return {name: x.reshape(wanted.shape) for (name, wanted), x in pairs}
 
     def _all_attributes(self) -> dict[str, Attribute]:
         return {
@@ -105,6 +107,23 @@ class Call:
             attributes |= {f"{name}_squeezed": ones} if ones else {}
         return dataclasses.replace(self, operands=operands, attributes=attributes)
 
+    def _in_final_shapes(self) -> "Call":
+        """Gives a result the shape that the pass returns it in, if that has an axis of size 1.
+
+        As in `_squeezed`, XLA's CPU compiler would otherwise copy the result to move that axis.
+        """
+        if self.caller.backend.is_gpu:
+            return self
+        rank, results, attributes = len(self.caller.batch), {**self.results}, {**self.attributes}
+        for name, x in self.results.items():
+            shape = self.caller.final_shapes.get(name, x.shape)
+            if shape == x.shape or not is_static(*shape) or 1 not in shape[max(rank, 1) :]:
+                continue
+            if shape[:rank] == x.shape[:rank] and math.prod(shape) == math.prod(x.shape):
+                results[name] = jax.ShapeDtypeStruct(shape, x.dtype)
+                attributes[f"{name}_axes"] = tuple(x.shape[rank:])
+        return dataclasses.replace(self, results=results, attributes=attributes)
+
     def _with_symbolic_attributes_as_operands(self) -> "Call":
         """An attribute cannot hold symbolic sizes, so they become the shape of an empty operand."""
         operands, attributes = dict(self.operands), dict(self.attributes)
@@ -125,6 +144,7 @@ class Caller:
       deterministic: whether a GPU must give the same bits on every run. A CPU always does.
       hint: choices that override the planner's rules, such as `"scatter=merged tile=4"`.
       log: the calls that have been made so far.
+      final_shapes: those in which the pass returns its results, by the buffers' names.
     """
 
     backend: Backend
@@ -134,6 +154,7 @@ class Caller:
     deterministic: bool
     hint: str
     log: list[Call]
+    final_shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def module(self) -> Any:

@@ -26,8 +26,10 @@ def run_pass(*arrays: Any, caller: Caller, parts: Shape, op: Op, pass_: Pass) ->
     derivatives = types if pass_.gradients else arrays[count:]
     of_data = [derivatives[0]] if 0 in positions else []
     fold = _Fold.plan(op, caller.batch, parts, [*of_data, *(operands[i] for i in (0, *op.shared))])
-    caller = dataclasses.replace(caller, batch=fold.runs.blocks)
     buffers, roles = fold.buffers(operands), [op.operands[i].role for i in positions]
+    names = [f"{role}_grad" for role in roles] if pass_.gradients else ["output"]
+    final_shapes = {name: t.shape for name, t in zip(names, types, strict=True)}
+    caller = dataclasses.replace(caller, batch=fold.runs.blocks, final_shapes=final_shapes)
 
     if pass_.direction == "backward":
         shapes: dict[str, Any] = {role: buffers[role] for role in roles}

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from unittest import mock
 
 import jax
@@ -207,3 +208,17 @@ def test_sizes_that_come_as_a_shape_are_checked_too():
 def test_squeezed_axes_that_do_not_restore_the_shape_are_refused(axes):
     call = recorded("sample")[0]
     assert is_refused(changed(call, "attributes", "data_squeezed", axes))
+
+
+def test_a_result_may_have_any_shape_of_the_size_that_its_axes_give():
+    call = recorded("sample")[0]
+    (batch, *axes), dtype = call.results["output"].shape, call.results["output"].dtype
+
+    def flat(size, *claimed):
+        resized = retyped(call, "results", "output", (batch, size), dtype)
+        return changed(resized, "attributes", "output_axes", claimed)
+
+    size = math.prod(axes)
+    np.testing.assert_array_equal(flat(size, *axes).run()[0].ravel(), call.run()[0].ravel())
+    assert all(is_refused(flat(other, *axes)) for other in (size - 1, size // 2, 2 * size))
+    assert all(is_refused(flat(size, *wrong)) for wrong in [(size,), (0, size), (-1, -size)])

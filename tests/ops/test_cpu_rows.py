@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdeform as jd
 from benchmarks import measure
 from jaxdeform._core.settings import use_hint
 from tests.support import cases, harness
@@ -125,3 +126,16 @@ def test_xla_does_not_copy_16_bit_data_with_axes_of_size_one(name, channels):
     case = cases.OPS[name](heads=1, channels=channels, **sizes[name]).astype(jnp.bfloat16)
     memory = jax.jit(case.function).lower(*case.operands).compile().memory_analysis()
     assert memory.temp_size_in_bytes < case.operands[case.data].nbytes / 10
+
+
+@pytest.mark.parametrize("name", ["sample", "prelu"])
+def test_xla_does_not_copy_a_result_with_an_axis_of_size_one(name):
+    x = np.zeros((2, 30, 40, 1), np.float32)
+    operands = {"sample": (x, np.zeros((2, 30, 40, 2), np.float32)), "prelu": (x, np.ones(1))}
+
+    def both_passes(x, other, cotangent):
+        result, pull_back = jax.vjp(lambda x: getattr(jd, name)(x, other), x)
+        return result, pull_back(cotangent)
+
+    memory = jax.jit(both_passes).lower(*operands[name], x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < x.nbytes / 10
