@@ -31,6 +31,10 @@ class SamplerLoops final : public Locator<A> {
           Field(planes, Fields::kSize + axis)[i] = site.size[axis];
           Field(planes, Fields::kTap + axis)[i] = site.tap[axis];
         }
+        if constexpr (kIsWindow) {
+          const uint32_t pixel = uint32_t(i) / uint32_t(samples_) / uint32_t(folds_.value());
+          Field(planes, Fields::kShift)[i] = pixel * sampler_.map.stride[kRank - 1];
+        }
       }
     }
   }
@@ -38,16 +42,26 @@ class SamplerLoops final : public Locator<A> {
   void LoadOrigins(int64_t batch, const std::vector<int64_t>& queries,
                    Planes<A> planes) const override {
     if constexpr (kIsWindow) {
+      // The queries are consecutive, and along a line only the last axis's origin changes. So this
+      // takes the rest of a line at a time, or the rest of a pixel whose heads a tile has split.
+      const Window& map = sampler_.map;
+      const Divisor& width = map.output[kRank - 1];
       for (int64_t i = 0, count = queries.size(); i < count;) {
         uint32_t head = queries[i] - batch * queries_;
-        const auto origin = sampler_.map.template Origin<kRank>(batch, folds_.Divide(head));
-        const int64_t end = Min(i + folds_.value() - head, count);
-        for (int64_t n = i * samples_; n < end * samples_; n += kLanes) {
+        const uint32_t pixel = folds_.Divide(head);
+        const auto origin = map.Origin<kRank>(batch, pixel);
+        uint32_t column = pixel + (map.first_query ? map.first_query[batch] : 0);
+        width.Divide(column);
+        const int64_t pixels = head > 0 ? 1 : width.value() - column;
+        const int64_t run = Min(pixels * folds_.value() - head, count - i);
+        for (int64_t n = 0; n < run * samples_; n += kLanes) {
+          const Index shift = S::Load(Field(planes, Fields::kShift) + n);
           JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
-            S::Store(Field(planes, Fields::kOrigin + axis) + n, Index{} + origin[axis]);
+            S::Store(Field(planes, Fields::kOrigin + axis) + i * samples_ + n,
+                     (axis == kRank - 1 ? shift : Index{}) + origin[axis]);
           }
         }
-        i = end;
+        i += run;
       }
     }
   }

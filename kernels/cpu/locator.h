@@ -14,7 +14,8 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 // A tile's arrays. Each is made of planes, with an element for each sample and a vector to spare.
 template <typename A>
 struct Planes {
-  enum SiteField { kStart, kSize, kTap = kSize + kMaxRank, kOrigin = kTap + kMaxRank };
+  // kShift is how far a sample's window lies from the first sample's, if both are in one line.
+  enum SiteField { kStart, kShift, kSize, kTap = kSize + kMaxRank, kOrigin = kTap + kMaxRank };
   static constexpr int kSiteFields = kOrigin + kMaxRank;
 
   int64_t size, plane;
