@@ -48,7 +48,7 @@ class Convolver {
       ForEachRunOfImages(kernel, run, [&](int64_t first, int64_t images) {
         x_.Read(threads_, first, images);
         if (tangents_.data) x_tangent_.Read(threads_, first, images);
-        threads_.ForEach(images * image_tiles_ * pieces_, [&](int64_t piece, int id) {
+        ForEachPiece(images * image_tiles_, [&](int64_t piece, int id) {
           const Patch pixels = PieceOf(first * image_tiles_ + piece / pieces_, piece % pieces_);
           ColumnWorker<A>& worker = WorkerOf(id);
           A* const columns = worker.columns.Reserve(piece_pixels_ * filter_.column_stride());
@@ -163,6 +163,16 @@ class Convolver {
     piece_pixels_ = CeilDiv(tile_pixels_ / kRows, pieces_) * kRows;
   }
 
+  // Calls f(piece, worker) for the pieces of so many tiles. With few channels, a piece takes about
+  // as long as handing it to a thread does, so a task is a run of them.
+  template <typename F>
+  void ForEachPiece(int64_t tiles, F f) const {
+    const int64_t pieces = tiles * pieces_, tasks = Min(pieces, 32 * threads_.count());
+    threads_.ForEach(tasks, [&](int64_t task, int id) {
+      for (int64_t i = task * pieces / tasks; i < (task + 1) * pieces / tasks; ++i) f(i, id);
+    });
+  }
+
   // Returns the images of a run. Scratch is to stay within twice the operands and results.
   int64_t PlanWaves(Array x_gradient) {
     const int64_t threads = threads_.count();
@@ -197,7 +207,7 @@ class Convolver {
 
   void FillWave(Span tiles, bool wants_dots, const SamplingGradients& results,
                 const Images<A>& x_sums) {
-    threads_.ForEach((tiles.end - tiles.begin) * pieces_, [&](int64_t piece, int id) {
+    ForEachPiece(tiles.end - tiles.begin, [&](int64_t piece, int id) {
       const int64_t tile = tiles.begin + piece / pieces_;
       const Patch pixels = PieceOf(tile, piece % pieces_);
       const int64_t row = piece / pieces_ * tile_pixels_ + pixels.begin - PatchOf(tile).begin;
