@@ -58,9 +58,11 @@ JD_INLINE void AddScaled(A* row, A coefficient, const T* vector, int64_t count) 
 template <typename A>
 void List<A>::Add(const Entries<A>& entries, int64_t head, const Numbering& numbering) {
   Update<A>* const first = updates_.Reserve(capacity_);
-  const auto append = vector_per_ == VectorPer::kSibling     ? Append<1, 4, A>
-                      : CornersPerStep(entries.corners) == 4 ? Append<4, 1, A>
-                                                             : Append<1, 1, A>;
+  const int step = StepOf(entries.corners);
+  const auto append = vector_per_ == VectorPer::kSibling ? Append<1, 4, A>
+                      : step == 4                        ? Append<4, 1, A>
+                      : step == 2                        ? Append<2, 1, A>
+                                                         : Append<1, 1, A>;
   size_ =
       append(first + size_, entries, head, numbering, vector_per_ == VectorPer::kSample) - first;
 }

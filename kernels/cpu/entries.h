@@ -8,6 +8,9 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
+// The loops take a sample's corners this many at a time. Their number is a power of two.
+constexpr int StepOf(int corners) { return Min(corners, 4); }
+
 // A tile's entries as a structure of arrays. Each plane is [queries][samples][heads], and
 // consecutive planes are `plane` elements apart.
 template <typename A>

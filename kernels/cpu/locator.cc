@@ -1,5 +1,7 @@
 #include "kernels/cpu/locator.h"
 
+#include "kernels/cpu/entries.h"
+
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
 
@@ -11,7 +13,7 @@ class SamplerLoops final : public Locator<A> {
   using Index = typename S::Index;
   using Fields = Planes<A>;
   static constexpr int kLanes = S::kLanes, kRank = Sampler::kRank, kCorners = Sampler::kCorners,
-                       kStep = CornersPerStep(kCorners);
+                       kStep = StepOf(kCorners);
   static constexpr bool kIsWindow = std::is_same_v<decltype(Sampler::map), Window>;
 
  public:

@@ -220,7 +220,7 @@ void NarrowLoops::DotAndScatter(const Entries<float>& entries, int64_t first_que
   }
   if (!sums) return;
   VisitCount<4>(channels, [&](auto count) {
-    const bool in_fours = CornersPerStep(tile.entries.corners) == 4;
+    const bool in_fours = StepOf(tile.entries.corners) == 4;
     (in_fours ? ScatterTile<count, 4> : ScatterTile<count, 1>)(tile, vectors, sums);
   });
 }

@@ -85,7 +85,7 @@ class Loops {
 
     // The distance between a head's samples. Only the ops that take integer indices (kStep == 1)
     // interleave several heads, and a constant stride frees a register in the others.
-    JD_INLINE int64_t stride() const { return kStep == 1 ? tile.entries.heads : 1; }
+    JD_INLINE int64_t stride() const { return kStep == 1 && !kColumns ? tile.entries.heads : 1; }
 
     // Calls f(begin, end, vector) for each run of samples that use the same vector: all of a
     // query's samples, or a single sample for im2col columns.
@@ -136,9 +136,9 @@ class Loops {
   template <typename S, int kWidth>
   [[gnu::noinline, gnu::flatten]] static void GatherBlock(const Block block, const Address* rows) {
     // Eight independent accumulators hide the latency of an FMA. A block of fewer vectors gets more
-    // of them by keeping separate sums per corner, or per sample if samples have one corner.
+    // of them by keeping separate sums per corner, and per sample if samples have few corners.
     constexpr int kSums = kSiblings > 1 ? kSiblings : kColumns ? 1 : Min(4, 8 / kWidth);
-    constexpr int kSamples = kTerms == 1 ? kSums : 1;
+    constexpr int kSamples = Max(kSums / kTerms, 1);
     block.ForEachRun([&](int64_t begin, int64_t end, T* vector) {
       typename S::Real sum[kSums][kWidth] = {};
       block.ForEachStep([&](int64_t step) {
@@ -189,8 +189,7 @@ class Loops {
 
   // dots[entry] += sum over c of vector[c] * row[c]
   //
-  // The horizontal sums are done for four dots at once: the four terms of one sample, or four
-  // samples that have one term each.
+  // The horizontal sums are done for four dots at once: the terms of one, two or four samples.
   template <typename S, typename Real, int kWidth>
   static JD_INLINE void Dot(const Block& block, const Address* rows, int64_t i, int64_t end,
                             const Real (&vector)[kSiblings][kWidth], typename S::Index in_row,
@@ -198,7 +197,7 @@ class Loops {
     Real sum[4] = {};
     JD_UNROLL for (int k = 0; k < 4; ++k) {
       const int64_t sample = i + k / kTerms * block.stride();
-      if (kTerms == 1 && sample >= end) break;
+      if (kTerms < 4 && sample >= end) break;
       const T* row = block.Row(rows, k % kStep, sample);
       sum[k] = vector[k % kSiblings][0] * S::Load(row);
       JD_UNROLL for (int v = 1; v < kWidth; ++v) {
@@ -246,9 +245,9 @@ Products<A> WithCorners(int corners, DType dtype) {
   if constexpr (kIsTuned) {
     if (dtype == DType::kBFloat16) return Of<A, 4, true, kVectorPer, BFloat16>();
   }
-  if (corners == 1) return Of<A, 1, !kIsTuned || kVectorPer == VectorPer::kSample, kVectorPer>();
-  if (corners == 4) return Of<A, 4, !kIsTuned, kVectorPer>();
-  return CornersPerStep(corners) == 4 ? Of<A, 4, true, kVectorPer>() : Of<A, 1, true, kVectorPer>();
+  if (corners == 1) return Of<A, 1, false, kVectorPer>();
+  if (corners == 2) return Of<A, 2, false, kVectorPer>();
+  return corners == 4 ? Of<A, 4, !kIsTuned, kVectorPer>() : Of<A, 4, true, kVectorPer>();
 }
 
 }  // namespace

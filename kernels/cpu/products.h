@@ -51,7 +51,7 @@ struct Products {
   // Whether there are loops that take this problem's bfloat16 rows and vectors as they are. Where a
   // row is read only a few times, as in a warp or a decoder, copying it costs more than the sums.
   static bool Takes(const Sampling& problem, int corners) {
-    return problem.data.dtype == DType::kBFloat16 && CornersPerStep(corners) == 4 &&
+    return problem.data.dtype == DType::kBFloat16 && StepOf(corners) == 4 &&
            problem.channels == PaddedWidth<A>(problem.channels);
   }
 
