@@ -16,7 +16,7 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 template <typename A>
 class Images {
  public:
-  // Rows are `width` elements apart. Narrow rows need no padding if they are only read.
+  // Rows are `width` elements apart. Rows of three need no padding if they are only read.
   Images(const Sampling& problem, Array array, const Broadcast& example, int64_t width,
          bool is_read)
       : problem_(problem),
@@ -76,10 +76,9 @@ class Images {
     if (in_place_) {
       data_ = array_.As<A>() + first_row_ * width_;
     } else {
-      // A narrow row is loaded as four floats, so the last one reads up to three past the end.
-      constexpr int64_t kOverhang = 3;
-      data_ = copy_.Reserve(rows_ * width_ + kOverhang);
-      std::fill_n(data_ + rows_ * width_, kOverhang, A{});
+      // A row of three floats is loaded as four, so the last one reads one past the end.
+      data_ = copy_.Reserve(rows_ * width_ + 1);
+      data_[rows_ * width_] = 0;
     }
   }
 

@@ -128,7 +128,7 @@ class Convolver {
   static constexpr int64_t kWaveBytesPerThread = 4 << 20, kWaveBytes = 64 << 20;
 
   int64_t ReadWidth() const {
-    return IsNarrow<A>(sizes_.channels) ? sizes_.channels : PaddedWidth<A>(sizes_.channels);
+    return IsReadAsFour<A>(sizes_.channels) ? sizes_.channels : PaddedWidth<A>(sizes_.channels);
   }
   Images<A> SumsFor(Array gradient, bool is_binned) const {
     const int64_t width = is_binned ? sizes_.channels : PaddedWidth<A>(sizes_.channels);

@@ -79,7 +79,7 @@ class NarrowRows {
   }
 
  private:
-  static constexpr int kLength = 2 * NarrowWidth(kChannels);
+  static constexpr int kLength = 2 * PaddedWidth<float>(kChannels);
 
   JD_INLINE Index StartOf(const int32_t* rows, int64_t second) const {
     const Index a = S::Load(rows), b = S::Load(rows + second), lower = a < b ? a : b;
@@ -151,7 +151,7 @@ template <int kAtOnce, typename T, int kChannels>
 // Products.
 template <int kChannels, int kStep>
 [[gnu::noinline]] void ScatterTile(const WarpTile& tile, const float* vectors, float* sums) {
-  constexpr int kWidth = NarrowWidth(kChannels);
+  constexpr int kWidth = PaddedWidth<float>(kChannels);
   using Row = std::conditional_t<kWidth == 1, float, typename VectorType<float, kWidth>::Type>;
   const auto load = [](const float* from) {
     return BitCast<Row>(*reinterpret_cast<const float (*)[kWidth]>(from));

@@ -5,12 +5,9 @@
 #pragma once
 
 #include "kernels/cpu/entries.h"
-#include "kernels/cpu/plan.h"
+#include "kernels/cpu/folded.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
-
-// A row of three channels is loaded and summed as four.
-constexpr int NarrowWidth(int channels) { return channels == 3 ? 4 : channels; }
 
 // Offsets into an example have 32 bits, and a load may take up to three rows. Folded heads would
 // stand between neighbouring pixels, which are loaded together.
@@ -18,19 +15,6 @@ inline bool SuitsNarrowLoops(const Folded& problem, int corners) {
   return problem.IsWarp() && problem.channels <= 4 && problem.data.dtype != DType::kFloat64 &&
          problem.rows >= 3 && problem.rows * problem.channels <= UINT32_MAX &&
          (problem.folds == 1 || corners == 1);
-}
-
-inline RowFormat NarrowFormatOf(const Sampling& problem) {
-  const int64_t width = NarrowWidth(problem.channels);
-  const bool is_summed_in_place =
-      problem.data.dtype == DType::kFloat32 && width == problem.channels;
-  return {sizeof(float),
-          problem.channels,
-          width,
-          /*is_read_in_place=*/true,
-          is_summed_in_place,
-          DType::kFloat32,
-          /*lanes_are_samples=*/true};
 }
 
 class NarrowLoops {
@@ -43,7 +27,7 @@ class NarrowLoops {
   // A tile's queries are consecutive. The first is counted over the whole batch.
   void Gather(const Entries<float>& entries, int64_t first_query);
 
-  // Writes `dots`, as [corners][plane], and adds to `sums`, as [S][NarrowWidth]. Either may be
+  // Writes `dots`, as [corners][plane], and adds to `sums`, as [S][PaddedWidth]. Either may be
   // null. `coordinates_gradient` is not written: it is passed only to be prefetched.
   void DotAndScatter(const Entries<float>& entries, int64_t first_query, float* dots, float* sums,
                      Array coordinates_gradient);

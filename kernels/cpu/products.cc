@@ -8,6 +8,31 @@ namespace {
 template <int kValue>
 constexpr std::integral_constant<int, kValue> kConstant;
 
+// Stands in for Simd where a row is shorter than the shortest vector.
+template <typename A>
+struct OneLane {
+  static constexpr int kLanes = 1;
+  using Real = A;
+  using Index = bool;
+
+  static JD_INLINE A Broadcast(A x) { return x; }
+  static JD_INLINE Index FirstLanes(int64_t) { return true; }
+  template <typename T>
+  static JD_INLINE A Load(const T* from) {
+    // Or the compiler vectorises some copies of a loop, without fusing their products and sums.
+    // The bits of a result would then depend on how the pass was split between threads.
+    asm("");
+    return ConvertOne<A>(*from);
+  }
+  template <typename T>
+  static JD_INLINE void Store(T* to, A value) {
+    *to = ConvertOne<T>(value);
+  }
+  static JD_INLINE void AddLaneSums(const A (&v)[4], A* sums) {
+    JD_UNROLL for (int i = 0; i < 4; ++i) sums[i] += v[i];
+  }
+};
+
 // The loops for samplers whose corners are processed kStep at a time. kHasSteps is false if a
 // single step covers all corners, which frees registers that the hottest loops need. The
 // data's rows and the vectors are of type T.
@@ -56,6 +81,10 @@ class Loops {
   template <int kLimit, typename F>
   static JD_INLINE void ForEachBlock(const Operands<A>& tile, F f) {
     const int64_t bytes = tile.end_channel * sizeof(A);
+    if (tile.end_channel == 1) return f(0, OneLane<A>{}, kConstant<1>);
+    if constexpr (sizeof(A) == 4) {
+      if (tile.end_channel == 2) return f(0, OneLane<A>{}, kConstant<2>);
+    }
     if (bytes <= 16) return f(0, Simd<A, 16>{}, kConstant<1>);
     if constexpr (kVectorBytes > 32) {
       if (bytes <= 32) return f(0, Simd<A, 32>{}, kConstant<1>);
@@ -123,9 +152,10 @@ class Loops {
 
     // The rows of all heads together do not fit in the inner caches, so each head prefetches the
     // next head's rows. Unlike the loop in Prefetch, this one has a constant length and unrolls.
-    JD_INLINE void FetchNextHead(const Address* rows, int64_t i, int width) const {
+    JD_INLINE void FetchNextHead(const Address* rows, int64_t i, int bytes) const {
       if constexpr (kSiblings > 1) {
-        JD_UNROLL for (int offset = 0; offset < width * kVectorBytes; offset += kCacheLine) {
+        if (bytes < 16) return;  // A task's packed rows are then small enough to stay in cache.
+        JD_UNROLL for (int offset = 0; offset < bytes; offset += kCacheLine) {
           __builtin_prefetch(Row(rows, 0, i + 1) + offset / sizeof(A));
         }
       }
@@ -143,7 +173,7 @@ class Loops {
       typename S::Real sum[kSums][kWidth] = {};
       block.ForEachStep([&](int64_t step) {
         for (int64_t first = step + begin; first < step + end; first += kSamples * block.stride()) {
-          block.FetchNextHead(rows, first, kWidth);
+          block.FetchNextHead(rows, first, kWidth * sizeof(typename S::Real));
           JD_UNROLL for (int k = 0; k < kSamples * kTerms; ++k) {
             const int64_t i = first + k / kTerms * block.stride();
             if (kSamples > 1 && i >= step + end) break;
@@ -177,7 +207,7 @@ class Loops {
       }
       block.ForEachStep([&](int64_t step) {
         for (int64_t i = begin; i < end; i += (kDot ? 4 / kTerms : 1) * block.stride()) {
-          block.FetchNextHead(kDot ? rows : targets, step + i, kWidth);
+          block.FetchNextHead(kDot ? rows : targets, step + i, sizeof(vector[0]));
           if constexpr (kDot) {
             Dot<S>(block, rows + step, i, end, vector, in_row, dots + step * kSiblings);
           }
@@ -203,8 +233,8 @@ class Loops {
       JD_UNROLL for (int v = 1; v < kWidth; ++v) {
         sum[k] += vector[k % kSiblings][v] * S::Load(row + v * S::kLanes);
       }
-      // A narrow row is read in place, so mask off the lanes that belong to the next row.
-      if constexpr (kWidth == 1 && S::kLanes == 4 && IsNarrow<A>(1)) {
+      // A row of three floats is read in place, so mask off the lane that belongs to the next row.
+      if constexpr (kWidth == 1 && S::kLanes == 4 && std::is_same_v<A, float>) {
         sum[k] = BitCast<Real>(BitCast<typename S::Index>(sum[k]) & in_row);
       }
     }

@@ -14,17 +14,17 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-// Rows of up to four floats, such as an RGB image's, are read in place as a vector of four lanes.
+// Rows of three floats, such as an RGB image's, are read in place as a vector of four lanes.
 template <typename A>
-constexpr bool IsNarrow(int64_t channels) {
-  return std::is_same_v<A, float> && channels <= 4;
+constexpr bool IsReadAsFour(int64_t channels) {
+  return std::is_same_v<A, float> && channels == 3;
 }
 
 // A row is padded to a whole number of SIMD vectors. A row shorter than one is padded to the
-// smallest power of two that holds it, and to at least 16 bytes.
+// smallest power of two that holds it.
 template <typename A>
 constexpr int64_t PaddedWidth(int64_t channels) {
-  for (int64_t lanes = 16 / sizeof(A); lanes < Simd<A>::kLanes; lanes *= 2) {
+  for (int64_t lanes = 1; lanes < Simd<A>::kLanes; lanes *= 2) {
     if (channels <= lanes) return lanes;
   }
   return RoundUp(channels, Simd<A>::kLanes);

@@ -16,7 +16,7 @@ bool IsUsableInPlace(Array array, int64_t channels, DType of_loops = kDTypeOf<A>
 template <typename A>
 bool IsReadInPlace(Array data, int64_t channels, DType of_loops) {
   return IsUsableInPlace<A>(data, channels, of_loops) ||
-         (IsNarrow<A>(channels) && data.dtype == DType::kFloat32);
+         (IsReadAsFour<A>(channels) && data.dtype == DType::kFloat32);
 }
 
 // Converts a row, and pads it with zeros to whole vectors.
@@ -25,7 +25,7 @@ JD_INLINE void ReadRow(const T* from, A* to, int64_t channels) {
   using S = Simd<A>;
   const int64_t bytes = channels * sizeof(A);
   if (bytes <= 16) {
-    std::fill_n(to, 16 / sizeof(A), A{});
+    if (channels == 3) to[3] = 0;
   } else if (bytes <= 32 && kVectorBytes > 32) {
     std::fill_n(to, 32 / sizeof(A), A{});
   } else if (channels % S::kLanes) {
@@ -34,11 +34,11 @@ JD_INLINE void ReadRow(const T* from, A* to, int64_t channels) {
   Copy<A>(from, to, channels);
 }
 
-// How many of `count` rows can each be copied as one vector of four floats. For a narrow row, that
-// vector extends into the following rows, so the last three rows could overrun the array.
+// How many of `count` rows of three or four channels can each be copied as one vector of four
+// floats. That vector may extend into the following row, so the last row could overrun the array.
 template <typename A>
 int64_t RowsMovedAsFour(int64_t count, int64_t channels) {
-  return IsNarrow<A>(channels) ? Max(count - 3, 0) : 0;
+  return std::is_same_v<A, float> && channels <= 4 ? Max(count - 1, 0) : 0;
 }
 
 // Copies `count` rows of an array, starting at element `first`, and pads each with zeros. If the
@@ -50,6 +50,7 @@ template <typename A>
   VisitFloats(array, [=](const auto* from) {
     from += first;
     if (stride == channels && to_stride == channels) return Copy<A>(from, to, count * channels);
+    if (channels <= 2) return CopyByColumns(from, stride, to, to_stride, count, channels);
     const int64_t quick = RowsMovedAsFour<A>(count, channels);
     const Four::Index in_row = Four::FirstLanes(channels);
     for (int64_t i = 0; i < quick; ++i) {
@@ -70,7 +71,8 @@ template <typename A>
   VisitFloats(array, [=](auto* to) {
     to += first;
     if (stride == channels && from_stride == channels) return Copy<A>(from, to, count * channels);
-    // A four-float store runs past a narrow row's end, but the next row's store overwrites that.
+    if (channels <= 2) return CopyByColumns(from, from_stride, to, stride, count, channels);
+    // A four-float store may run past a row's end, but the next row's store overwrites that.
     const int64_t quick = stride == channels ? RowsMovedAsFour<A>(count, channels) : 0;
     for (int64_t i = 0; i < quick; ++i) {
       Four::Store(to + i * stride, Four::Load(from + i * from_stride));

@@ -205,7 +205,8 @@ void Prepare(const Threads& pool, const SamplingPass& pass, const Hint& hint, F 
     const bool folds = hint.Number("fold", IsWorthFolding(problem, corners, sizeof(A)));
     const Folded folded(problem, folds);
     const bool is_narrow = MayBeNarrow(folded, pass) && hint.Word("lanes") != "channels";
-    const RowFormat format = is_narrow ? NarrowFormatOf(folded) : FormatOf<A>(folded, corners);
+    RowFormat format = FormatOf<A>(folded, corners);
+    format.lanes_are_samples = is_narrow;
     const int arrays = pass.direction == Direction::kBackward
                            ? pass.gradients.OfCoefficients()
                            : GatherTerms<A>(problem, pass.tangents).per_entry();

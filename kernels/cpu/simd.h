@@ -460,6 +460,18 @@ JD_INLINE void Copy(const From* from, To* to, int64_t count) {
   S::Store(to + last, S::Load(from + last));
 }
 
+// Converts `rows` strided rows of `columns` elements. For rows that are shorter than any vector.
+template <typename From, typename To>
+JD_INLINE void CopyByColumns(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                             int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; ++column) {
+    for (int64_t row = 0; row < rows; ++row) {
+      to[row * to_stride + column] = ConvertOne<To>(from[row * from_stride + column]);
+      asm("");  // As in CopyShort.
+    }
+  }
+}
+
 JD_INLINE void Prefetch(Address first, int64_t bytes) {
   for (Address line = first / kCacheLine * kCacheLine; line < first + bytes; line += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(line));

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/memory.h"
@@ -24,14 +25,15 @@ class Pack {
     problem_.data = data;
   }
 
-  // Narrow rows need no padding, and with a single head they are faster to copy without it.
+  // Rows of three floats need no padding, and with a single head they are faster to copy without
+  // it.
   static int64_t WidthFor(const Sampling& problem) {
-    const bool is_dense = IsNarrow<A>(problem.channels) && problem.heads == 1;
+    const bool is_dense = IsReadAsFour<A>(problem.channels) && problem.heads == 1;
     return is_dense ? problem.channels : PaddedWidth<A>(problem.channels);
   }
 
   void Fill(const Threads& threads, int64_t first_slice, int64_t slices) {
-    constexpr int64_t kBlock = 1 << 14, kOverhang = 3;
+    constexpr int64_t kBlock = 1 << 14, kOverhang = 1;
     const int64_t rows = problem_.rows, heads = problem_.heads, channels = problem_.channels;
     const int64_t size = slices * rows * width_;
     const int64_t block = CeilDiv(kBlock, width_), blocks = CeilDiv(rows, block);
@@ -85,7 +87,7 @@ class RowStage {
       : problem_(problem),
         width_(PaddedWidth<A>(problem.channels)),
         stride_(problem.heads * problem.channels),
-        is_narrow_(IsNarrow<A>(problem.channels) && problem.data.dtype == DType::kFloat32),
+        overhangs_(IsReadAsFour<A>(problem.channels) && problem.data.dtype == DType::kFloat32),
         in_place_(IsReadInPlace<A>(problem.data, problem.channels, plan.DTypeOfLoops())),
         may_pack_(plan.packing == Plan::Packing::kByTask),
         format_(plan.format),
@@ -120,7 +122,8 @@ class RowStage {
       if (!in_place_) Widen<T>(entries, addresses);
     });
     if (in_place_ && IsSparse(entries)) FetchRows(entries, addresses);
-    if (is_narrow_ && MayReadLastRows(entries)) RedirectLastRows(entries, addresses);
+    const bool is_last_example = first_ + problem_.rows * stride_ == problem_.data.size;
+    if (overhangs_ && is_last_example) RedirectLastRow(entries, addresses);
     return addresses;
   }
 
@@ -147,35 +150,14 @@ class RowStage {
     asm("");  // As in Prefetch.
   }
 
-  bool MayReadLastRows(const Entries<A>& entries) const {
-    using S = Simd<float>;
-    // The row, relative to this example, that holds the third float from the end of the data.
-    const int64_t first_of_last = (problem_.data.size - 3 - first_) / stride_;
-    if (first_of_last >= problem_.rows) return false;
-    S::Of<int32_t> highest = {};
-    for (int corner = 0; corner < entries.corners; ++corner) {
-      for (int64_t i = 0, size = entries.size(); i < size; i += S::kLanes) {
-        const auto row = S::LoadRaw(entries.row + corner * entries.plane + i);
-        highest = row > highest ? row : highest;
-      }
-    }
-    return S::Any(highest >= int32_t(first_of_last));
-  }
-
-  // A four-float load that starts in the data's last three floats would overrun the buffer. This
-  // points such entries at a padded copy instead.
-  void RedirectLastRows(const Entries<A>& entries, Address* addresses) {
-    using Words = Simd<double>;
-    const int64_t count = Min(problem_.data.size, 3), size = entries.size();
-    const A* const last = problem_.data.template As<A>() + problem_.data.size - count;
-    std::copy_n(last, count, last_rows_);
-    const Address first = AddressOf(last), shift = AddressOf(last_rows_) - first;
+  // Reading the data's last row as four floats would overrun the buffer. This points such entries
+  // at a padded copy instead.
+  void RedirectLastRow(const Entries<A>& entries, Address* addresses) {
+    const A* const last = problem_.data.template As<A>() + problem_.data.size - 3;
+    std::copy_n(last, 3, last_row_);
     for (int corner = 0; corner < entries.corners; ++corner) {
       Address* const plane = addresses + corner * entries.plane;
-      for (int64_t i = 0; i < size; i += Words::kLanes) {
-        const auto address = Words::LoadRaw(plane + i);
-        Words::Store(plane + i, address - first < count * sizeof(A) ? address + shift : address);
-      }
+      std::replace(plane, plane + entries.size(), AddressOf(last), AddressOf(last_row_));
     }
   }
 
@@ -195,9 +177,9 @@ class RowStage {
 
   Sampling problem_;
   const int64_t width_, stride_;
-  const bool is_narrow_, in_place_, may_pack_;
+  const bool overhangs_, in_place_, may_pack_;
   const RowFormat format_;
-  A last_rows_[6] = {};
+  A last_row_[4] = {};
   int64_t first_ = 0, first_slice_ = 0;
   Pack<A> task_pack_;
   const Pack<A>* pack_;
@@ -239,13 +221,19 @@ class VectorStage {
   // Returns where the inner loops should put their results. `Write` then copies them to `place`.
   Vectors Reserve(const Place& place, const std::vector<int64_t>& queries) {
     const bool in_place = IsUsableInPlace<A>(place.array, channels_, dtype_);
-    const int64_t size = of_query_.size() * vectors_ * width_;
-    if (!in_place && !buffer_.data()) buffer_.Zeros(size);
-    const size_t starts = as_columns_ ? 1 : queries.size();
-    for (size_t i = 0; i < starts; ++i) {
-      of_query_[i] = in_place
-                         ? AddressOf(place.array.data) + place.Start(queries[i]) * ByteWidth(dtype_)
-                         : AddressOf(buffer_.data() + i * vectors_ * width_);
+    if (!in_place && !buffer_.data()) {
+      const A* staged = buffer_.Zeros(of_query_.size() * vectors_ * width_);
+      for (Address& address : of_query_) {
+        address = AddressOf(std::exchange(staged, staged + vectors_ * width_));
+      }
+    }
+    const auto end = as_columns_ ? queries.begin() + 1 : queries.end();
+    if (in_place) {
+      // The lambda has copies, which no store of an address can be thought to change.
+      std::transform(queries.begin(), end, of_query_.begin(),
+                     [place, bytes = ByteWidth(dtype_)](int64_t query) {
+                       return AddressOf(place.array.data) + place.Start(query) * bytes;
+                     });
     }
     return {of_query_.data(), in_place ? place.stride : width_};
   }

@@ -259,11 +259,18 @@ class Tile {
       return;
     }
     // A run of only some of the heads has a short piece for each sample.
-    const int64_t pieces = heads_ == problem_.heads ? 1 : count, piece = length / pieces;
+    const int64_t heads = problem_.heads, pieces = heads_ == heads ? 1 : count,
+                  piece = length / pieces;
     for (int64_t query : queries_) {
       T* const stored = array + (sharing == 1 ? query : per_index_.Divide(query)) * query_stride;
-      for (int64_t i = 0; i < pieces; ++i, plane += piece)
-        copy(stored + i * problem_.heads, plane, piece);
+      if (piece >= 4) {
+        for (int64_t i = 0; i < pieces; ++i) copy(stored + i * heads, plane + i * piece, piece);
+      } else if constexpr (kDirection == kIn) {
+        CopyByColumns(stored, heads, plane, piece, pieces, piece);
+      } else {
+        CopyByColumns(plane, piece, stored, heads, pieces, piece);
+      }
+      plane += length;
     }
   }
 

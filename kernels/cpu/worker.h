@@ -161,6 +161,9 @@ class Worker {
 
   Lookahead NextTile(int64_t head, const SamplingGradients& results = {}) const {
     if (!tile_.is_strided()) return {};
+    // The hardware prefetches vectors that are so close together.
+    const bool are_close = problem_.heads * problem_.channels * sizeof(A) <= kCacheLine;
+    if (problem_.layout.heads_last && are_close) return {};
     Lookahead lookahead = tile_.NextSamples(head, results);
     const auto place = PlaceOf(head);
     for (int sibling = 0; sibling < problem_.siblings(); ++sibling) {

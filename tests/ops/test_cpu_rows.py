@@ -1,4 +1,4 @@
-"""The CPU kernels that read rows in place: narrow ones across samples, and bfloat16 ones."""
+"""The CPU kernels that read rows in place: those of a few channels, and bfloat16 ones."""
 
 import functools
 
@@ -85,6 +85,37 @@ def test_a_row_that_is_loaded_but_not_sampled_cannot_leak(channels, method):
     x[:, :, :5] = np.inf
     for variant, result, gradients in harness.evaluate(case.put(0, x), "native"):
         harness.assert_matches_oracle(case, result, gradients, variant)
+
+
+SHORT_ROWS = {
+    "attention on a line": functools.partial(cases.attention, shapes=((41,), (20,)), queries=70),
+    "attention in a volume": functools.partial(cases.attention, shapes=((3, 4, 5),), queries=70),
+    "convolution on a line": functools.partial(cases.conv, image=(301,), window=(3,)),
+    "convolution": functools.partial(cases.conv, image=(9, 31), strides=(1, 2)),
+    "scores": functools.partial(cases.score, queries=40),
+    "scores of two siblings": functools.partial(cases.score, queries=40, siblings=2),
+    "gather": functools.partial(cases.gather, queries=40),
+}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("channels", [1, 2, 3])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+@pytest.mark.parametrize("name", SHORT_ROWS)
+def test_rows_that_are_shorter_than_any_vector(name, dtype, channels):
+    """With two threads a task takes only some of the three heads."""
+    with jax.enable_x64(dtype == "float64"):
+        case = SHORT_ROWS[name]((1,), heads=3, channels=channels).astype(jnp.dtype(dtype))
+        check(case, "native", thread_counts=(1, 2, 64))
+
+
+def test_the_gradient_of_one_channel_is_summed_without_padding():
+    case = cases.gather((1,), queries=3000, keys=50_000, heads=1, channels=1)
+    run = jax.jit(harness.both_passes(case, implementation="native"))
+    with use_hint("scatter=owned"):
+        scratch = measure.kernel_scratch_bytes(lambda: run(case.cotangent, *case.operands))
+        harness.assert_follows(harness.plans_of(case)[1], "scatter=owned")
+    assert 0 < scratch < case.operands[case.data].nbytes
 
 
 BFLOAT16 = {
