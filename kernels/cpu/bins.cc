@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/cpu/copy.h"
+
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
 

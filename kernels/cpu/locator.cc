@@ -1,6 +1,7 @@
 #include "kernels/cpu/locator.h"
 
 #include "kernels/cpu/entries.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
@@ -104,7 +105,7 @@ class SamplerLoops final : public Locator<A> {
           JD_UNROLL for (int k = 0; k < kDots; ++k) dots[k] =
               S::Load(of_step + k * planes.plane + i);
         } else {
-          dots = S::template LoadInterleaved<kDots>(of_step + i * kDots);
+          dots = Shuffles<A>::template LoadInterleaved<kDots>(of_step + i * kDots);
         }
         JD_UNROLL for (int k = 0; k < kDots; ++k) {
           gradients[k % kSiblings].Add(footprint, step * kStep + k / kSiblings, dots[k]);
@@ -115,7 +116,7 @@ class SamplerLoops final : public Locator<A> {
                  gradients[sibling].OfWeight());
       }
       if constexpr (kCorners > 1) {
-        S::StoreInterleaved(
+        Shuffles<A>::StoreInterleaved(
             planes.coordinates_gradient + kRank * i,
             gradients[0].OfCoordinates(sampler, footprint, SiteAt(sampler, planes, i),
                                        S::Load(planes.weights + i)));
@@ -129,7 +130,8 @@ class SamplerLoops final : public Locator<A> {
                                       const Footprint& footprint) {
     Point<Real, kRank> of_coordinates;
     if constexpr (kCorners > 1) {
-      of_coordinates = S::template LoadInterleaved<kRank>(planes.coordinates_tangent + kRank * i);
+      of_coordinates =
+          Shuffles<A>::template LoadInterleaved<kRank>(planes.coordinates_tangent + kRank * i);
     }
     for (int sibling = 0; sibling < kSiblings; ++sibling) {
       const int64_t at = sibling * planes.plane + i;
@@ -173,10 +175,11 @@ class SamplerLoops final : public Locator<A> {
     const auto origin = kIsWindow ? PointAt(planes, Fields::kOrigin, i) : Point<Index, kRank>{};
     if constexpr (std::is_integral_v<typename Sampler::StoredType>) {
       return sampler.template Locate<S>(
-          S::template LoadInterleaved<kRank>(planes.integers + kRank * i), site, origin);
+          Shuffles<A>::template LoadInterleaved<kRank>(planes.integers + kRank * i), site, origin);
     } else {
       return sampler.template Locate<S>(
-          S::template LoadInterleaved<kRank>(planes.coordinates + kRank * i), site, origin);
+          Shuffles<A>::template LoadInterleaved<kRank>(planes.coordinates + kRank * i), site,
+          origin);
     }
   }
 

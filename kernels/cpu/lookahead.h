@@ -9,6 +9,18 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
+JD_INLINE void Prefetch(Address first, int64_t bytes) {
+  for (Address line = first / kCacheLine * kCacheLine; line < first + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+  asm("");  // Or GCC drops the calls of a function that only prefetches, as having no effect.
+}
+
+template <typename T>
+JD_INLINE void Prefetch(const T* data, int64_t count) {
+  Prefetch(AddressOf(data), count * sizeof(T));
+}
+
 class Lookahead {
  public:
   // Query i of the next tile needs `count` elements starting at `first + i * stride`. They may lie

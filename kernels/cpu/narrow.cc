@@ -1,6 +1,7 @@
 #include "kernels/cpu/narrow.h"
 
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
@@ -64,7 +65,7 @@ class NarrowRows {
   template <int kCorners, typename F>
   JD_INLINE void Load(const int32_t* rows, int64_t plane, const uint32_t* offsets, F f) const {
     const Index start = StartOf(rows, (kCorners - 1) * plane);
-    const Point<Real, kLength> both = S::LoadTransposed<kLength>(data_, offsets);
+    const Point<Real, kLength> both = Shuffles<float>::LoadTransposed<kLength>(data_, offsets);
     JD_UNROLL for (int k = 0; k < kCorners; ++k) {
       const Index index = S::Load(rows + k * plane);
       Row row;
@@ -119,7 +120,7 @@ template <int kAtOnce, typename T, int kChannels>
             JD_UNROLL for (int c = 0; c < kChannels; ++c) sums[c] += coefficient * row[c];
           });
     }
-    S::StoreInterleaved(vectors + i * kChannels, sums);
+    Shuffles<float>::StoreInterleaved(vectors + i * kChannels, sums);
   }
 }
 
@@ -133,7 +134,7 @@ template <int kAtOnce, typename T, int kChannels>
   const int64_t plane = entries.plane;
   for (int64_t i = 0; i < entries.size(); i += kLanes) {
     tile.FetchAhead(i);
-    const auto vector = S::LoadInterleaved<kChannels>(vectors + i * kChannels);
+    const auto vector = Shuffles<float>::LoadInterleaved<kChannels>(vectors + i * kChannels);
     for (int64_t at = i; at < entries.corners * plane; at += kAtOnce * plane) {
       rows.template Load<kAtOnce>(
           entries.row + at, plane, offsets + at, [&](int k, const auto& row) {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/entry_points.h"
-#include "kernels/cpu/simd.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {

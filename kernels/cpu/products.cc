@@ -2,6 +2,9 @@
 // through all of a tile's entries before it moves to the next block of channels.
 #include "kernels/cpu/products.h"
 
+#include "kernels/cpu/copy.h"
+#include "kernels/cpu/shuffles.h"
+
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 namespace {
 
@@ -28,10 +31,17 @@ struct OneLane {
   static JD_INLINE void Store(T* to, A value) {
     *to = ConvertOne<T>(value);
   }
-  static JD_INLINE void AddLaneSums(const A (&v)[4], A* sums) {
-    JD_UNROLL for (int i = 0; i < 4; ++i) sums[i] += v[i];
-  }
 };
+
+// sums[i] += the sum of the lanes of v[i].
+template <typename Real, typename A>
+JD_INLINE void AddLaneSums(const Real (&v)[4], A* sums) {
+  if constexpr (std::is_same_v<Real, A>) {
+    JD_UNROLL for (int i = 0; i < 4; ++i) sums[i] += v[i];
+  } else {
+    Shuffles<A, sizeof(Real)>::AddLaneSums(v, sums);
+  }
+}
 
 // The loops for samplers whose corners are processed kStep at a time. kHasSteps is false if a
 // single step covers all corners, which frees registers that the hottest loops need. The
@@ -238,9 +248,9 @@ class Loops {
         sum[k] = BitCast<Real>(BitCast<typename S::Index>(sum[k]) & in_row);
       }
     }
-    if (kTerms == 4 || block.stride() == 1) return S::AddLaneSums(sum, dots + i * kTerms);
+    if (kTerms == 4 || block.stride() == 1) return AddLaneSums(sum, dots + i * kTerms);
     A totals[4] = {};
-    S::AddLaneSums(sum, totals);
+    AddLaneSums(sum, totals);
     JD_UNROLL for (int k = 0; k < 4; ++k) dots[i + k * block.stride()] += totals[k];
   }
 

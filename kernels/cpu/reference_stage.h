@@ -6,7 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/locator.h"
+#include "kernels/cpu/shuffles.h"
 #include "kernels/cpu/walk.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
@@ -155,7 +157,7 @@ class ReferenceStage {
         for (int64_t element = 0; element < elements; element += S::kLanes) {
           const auto source = S::Load(sources + element) + shift;
           S::Store(plane + i * elements + element,
-                   finish(S::LookUp(staged + i * length, length, source), element));
+                   finish(Shuffles<A>::LookUp(staged + i * length, length, source), element));
         }
       }
     };

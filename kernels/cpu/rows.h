@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/products.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {

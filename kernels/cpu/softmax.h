@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
@@ -100,7 +100,7 @@ class Softmax {
   JD_INLINE Real Reduce(int64_t first, A identity, Term term, Combine combine) const {
     Real total = in_last_ != 0 ? term(first + last_) : S::Broadcast(identity);
     for (int64_t i = 0; i < last_; i += S::kLanes) total = combine(total, term(first + i));
-    return S::AcrossLanes(total, combine);
+    return Shuffles<A>::AcrossLanes(total, combine);
   }
 
   template <typename Term>

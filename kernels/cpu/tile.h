@@ -12,6 +12,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/entries.h"
 #include "kernels/cpu/locator.h"
 #include "kernels/cpu/lookahead.h"
