@@ -27,6 +27,7 @@ class Filter {
         group_features_(features_ / groups_),
         runs_(groups_ == 1 ? 1 : taps_),
         run_(taps_ * channels_ / groups_ / runs_),
+        pixels_(problem.output.size / features_ / problem.kernels),
         is_depthwise_(groups_ == channels_ && groups_ == features_),
         block_rows_(Product::kRows *
                     Min(Max(runs_ * groups_ * run_ / threads / Product::kRows, 1), 8)) {}
@@ -42,12 +43,16 @@ class Filter {
   int64_t size() const { return runs_ * run_ * features_; }
 
   // Packs the call's filter number `index` into panels, for Apply or, if `transposed`, for
-  // ApplyTransposed.
+  // ApplyTransposed. Apply may read it in place instead.
   void Load(const Threads& threads, int64_t index, bool transposed) {
     if (is_depthwise_) {
       return VisitFloats(kernel_, [&](const auto* from) {
         Copy<A>(from + index * size(), ReservePacked(size()), size());
       });
+    }
+    if (!transposed && IsBestReadInPlace()) {
+      in_place_ = kernel_.As<A>() + index * size();
+      return;
     }
     const int64_t depth = transposed ? group_features_ : run_;
     const int64_t width = transposed ? run_ : group_features_;
@@ -95,9 +100,9 @@ class Filter {
     for (int64_t group = 0; group < groups_; ++group) {
       Product::Run(
           pixels, group_features_, run_, {columns + ColumnAt(0, group), column_stride(), 1},
-          Packed(0, group),
+          Matrix(0, group),
           {features + group * group_features_, feature_stride(), false, /*may_spill=*/true},
-          {runs_, channels_, groups_ * panels_ * panel_size_});
+          {runs_, channels_, in_place_ ? KernelAt(1, 0) : groups_ * panels_ * panel_size_});
     }
   }
 
@@ -116,7 +121,7 @@ class Filter {
     for (int64_t run = 0; run < runs_; ++run) {
       for (int64_t group = 0; group < groups_; ++group) {
         Product::Run(pixels, run_, group_features_,
-                     {features + group * group_features_, feature_stride(), 1}, Packed(run, group),
+                     {features + group * group_features_, feature_stride(), 1}, Matrix(run, group),
                      {columns + ColumnAt(run, group), column_stride(), false, /*may_spill=*/true});
       }
     }
@@ -148,11 +153,18 @@ class Filter {
   }
 
  private:
+  // Packing costs as much as several pixels' products. With 256 channels, reading in place was 1.2
+  // times as fast for 25 pixels, 1.09 times for 196, and 1.04 times for 400.
+  bool IsBestReadInPlace() const {
+    return kernel_.dtype == kDTypeOf<A> && group_features_ % S::kLanes == 0 && pixels_ <= 256;
+  }
+
   int64_t ColumnAt(int64_t run, int64_t group) const { return run * channels_ + group * run_; }
   int64_t KernelAt(int64_t run, int64_t group) const {
     return run * run_ * features_ + group * group_features_;
   }
-  typename Product::Right Packed(int64_t run, int64_t group) const {
+  typename Product::Right Matrix(int64_t run, int64_t group) const {
+    if (in_place_) return {in_place_ + KernelAt(run, group), Product::kPanel, features_};
     return {packed_.data() + (run * groups_ + group) * panels_ * panel_size_, panel_size_,
             panel_width_};
   }
@@ -181,12 +193,14 @@ class Filter {
 
   const Array kernel_;
   const int64_t taps_, channels_, groups_, features_, group_features_, runs_, run_;
+  const int64_t pixels_;  // That each filter is applied to.
   const bool is_depthwise_;
   // The rows in a block of the gradient: a multiple of Matmul's kRows, and few enough that every
   // thread gets a block.
   const int64_t block_rows_;
   int64_t panel_width_ = 0, panel_size_ = 0, panels_ = 0;
   Buffer<A> packed_;
+  const A* in_place_ = nullptr;
 };
 
 }  // namespace jaxdeform::cpu::JAXDEFORM_ISA

@@ -118,6 +118,14 @@ def test_the_gradient_of_one_channel_is_summed_without_padding():
     assert 0 < scratch < case.operands[case.data].nbytes
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_large_kernel_on_a_small_map_is_not_copied(groups):
+    case = cases.conv((1,), image=(3, 4), window=(3, 3), channels=64, features=416, groups=groups)
+    scratch = measure.kernel_scratch_bytes(lambda: case.function(*case.operands))
+    assert 0 < scratch < case.operands[1].nbytes / 2
+    check(case, "native")
+
+
 BFLOAT16 = {
     "a warp": functools.partial(cases.sample, image=(90, 91), queries=300),
     "a volume": functools.partial(cases.sample, image=(20, 21, 22), queries=300),

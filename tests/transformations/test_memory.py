@@ -84,8 +84,9 @@ def test_ten_thousand_steps_do_not_grow():
 
 
 def exhaust_memory():
-    # The kernel's packed copy takes 512 MiB. In float32, XLA has no temporary that fails first.
-    channels, features = 1 << 13, 1 << 14
+    # The kernel's packed copy takes 512 MiB, and an odd number of features makes it necessary. In
+    # float32, XLA has no temporary that fails first.
+    channels, features = 1 << 13, (1 << 14) - 1
     x, offsets = jnp.ones((1, channels)), jnp.zeros((1, 1, 1, 1))
     kernel = jnp.ones((1, channels, features))
     expected = np.asarray(jd.deform_conv(x, kernel, offsets))
