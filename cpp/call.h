@@ -9,8 +9,8 @@
 // of an empty operand, [batch..., 0, sizes...], whose name is the attribute's with "_as_shape".
 //
 // An operand may come without some of its axes of size 1. An attribute lists those, under the
-// operand's name with "_squeezed". A result may come in any shape of the right size, if an
-// attribute gives its axes after the batch, under its name with "_axes".
+// operand's name with "_squeezed". A result may come with other axes after its batch, if they have
+// the right size. An attribute then lists the usual ones, under the result's name with "_axes".
 //
 // A call says nothing of kernels. Its only scratch is the result "workspace", of any size, and the
 // planner picks the best plan that fits. The optional attribute "hint" can steer that choice.
@@ -63,7 +63,8 @@ class Tensor {
     return axes;
   }
 
-  void Reshape(const Shape& axes);  // Replaces those, and throws unless the size stays the same.
+  // Replaces the axes after the batch. Throws unless the size stays the same.
+  void Reshape(const Shape& axes);
 
   Array Typed(DType dtype, int64_t batch, const Shape& axes) const;
   Array Floats(int64_t batch, const Shape& axes) const;

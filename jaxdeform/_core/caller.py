@@ -144,7 +144,7 @@ class Caller:
       deterministic: whether a GPU must give the same bits on every run. A CPU always does.
       hint: choices that override the planner's rules, such as `"scatter=merged tile=4"`.
       log: the calls that have been made so far.
-      final_shapes: those in which the pass returns its results, by the buffers' names.
+      final_shapes: the shapes in which the pass returns its results, by the buffers' names.
     """
 
     backend: Backend

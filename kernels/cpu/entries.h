@@ -8,7 +8,7 @@
 
 namespace jaxdeform::cpu::JAXDEFORM_ISA {
 
-// The loops take a sample's corners this many at a time. Their number is a power of two.
+// The loops take a sample's corners this many at a time. `corners` is always a power of two.
 constexpr int StepOf(int corners) { return Min(corners, 4); }
 
 // A tile's entries as a structure of arrays. Each plane is [queries][samples][heads], and

@@ -50,10 +50,8 @@ class Filter {
         Copy<A>(from + index * size(), ReservePacked(size()), size());
       });
     }
-    if (!transposed && IsBestReadInPlace()) {
-      in_place_ = kernel_.As<A>() + index * size();
-      return;
-    }
+    in_place_ = !transposed && IsBestReadInPlace() ? kernel_.As<A>() + index * size() : nullptr;
+    if (in_place_) return;
     const int64_t depth = transposed ? group_features_ : run_;
     const int64_t width = transposed ? run_ : group_features_;
     const int64_t depth_step = transposed ? 1 : features_, width_step = transposed ? features_ : 1;

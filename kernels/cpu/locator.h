@@ -51,7 +51,8 @@ class Locator {
 
   // Fills in the sites of all `planes.size` samples, for queries of one example.
   virtual void LoadSites(int64_t batch, Planes<A> planes) const = 0;
-  // Fills in the origins of `queries`, which are counted over the whole batch.
+  // Fills in the origins of `queries`, which are counted over the whole batch. A window's must be
+  // consecutive.
   virtual void LoadOrigins(int64_t batch, const std::vector<int64_t>& queries,
                            Planes<A> planes) const = 0;
   // From coordinates and weights to rows and coefficients, and likewise for their tangents.

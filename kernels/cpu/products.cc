@@ -22,8 +22,8 @@ struct OneLane {
   static JD_INLINE Index FirstLanes(int64_t) { return true; }
   template <typename T>
   static JD_INLINE A Load(const T* from) {
-    // Or the compiler vectorises some copies of a loop, without fusing their products and sums.
-    // The bits of a result would then depend on how the pass was split between threads.
+    // This keeps the compiler from vectorising some copies of a loop, without fusing their products
+    // and sums. The bits of a result would then depend on how the pass was split between threads.
     asm("");
     return ConvertOne<A>(*from);
   }
@@ -122,9 +122,9 @@ class Loops {
     Operands<A> tile;
     int64_t channel;
 
-    // The distance between a head's samples. Only the ops that take integer indices (kStep == 1)
-    // interleave several heads, and a constant stride frees a register in the others.
-    JD_INLINE int64_t stride() const { return kStep == 1 && !kColumns ? tile.entries.heads : 1; }
+    // The distance between a head's samples. Only QuadTree interleaves several heads. Its samples
+    // have one corner, which a tangent pass makes two. A constant stride frees a register.
+    JD_INLINE int64_t stride() const { return kStep <= 2 && !kColumns ? tile.entries.heads : 1; }
 
     // Calls f(begin, end, vector) for each run of samples that use the same vector: all of a
     // query's samples, or a single sample for im2col columns.
@@ -248,7 +248,8 @@ class Loops {
         sum[k] = BitCast<Real>(BitCast<typename S::Index>(sum[k]) & in_row);
       }
     }
-    if (kTerms == 4 || block.stride() == 1) return AddLaneSums(sum, dots + i * kTerms);
+    // Two terms are the corners of a sample on a line, whose heads are never interleaved.
+    if (kTerms > 1 || block.stride() == 1) return AddLaneSums(sum, dots + i * kTerms);
     A totals[4] = {};
     AddLaneSums(sum, totals);
     JD_UNROLL for (int k = 0; k < 4; ++k) dots[i + k * block.stride()] += totals[k];

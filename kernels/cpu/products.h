@@ -4,8 +4,8 @@
 //   scatter:  row[c] += coefficient * vector[c]
 //
 // `row` is a row of the data, or of its gradient in the scatter. `vector` is a query's result in
-// the gather, and its cotangent otherwise. The loops handle only whole SIMD vectors of the
-// accumulation type A, or of bfloat16. staging.h converts and pads everything else.
+// the gather, and its cotangent otherwise. The loops handle only rows of PaddedWidth, in the
+// accumulation type A or in bfloat16. staging.h converts and pads everything else.
 #pragma once
 
 #include "kernels/cpu/entries.h"

@@ -20,7 +20,7 @@ bool IsReadInPlace(Array data, int64_t channels, DType of_loops) {
          (IsReadAsFour<A>(channels) && data.dtype == DType::kFloat32);
 }
 
-// Converts a row, and pads it with zeros to whole vectors.
+// Converts a row, and pads it with zeros to PaddedWidth.
 template <typename A, typename T>
 JD_INLINE void ReadRow(const T* from, A* to, int64_t channels) {
   using S = Simd<A>;

@@ -1,6 +1,6 @@
-// Stages rows and vectors of any dtype and width for the inner loops, which need whole SIMD vectors
-// of the accumulation type A. Data in that form is used in place, and the rest is copied to
-// buffers.
+// Stages rows and vectors of any dtype and width for the inner loops, which need them in the
+// accumulation type A and padded to PaddedWidth. Data in that form is used in place, and the rest
+// is copied to buffers.
 #pragma once
 
 #include <algorithm>
@@ -187,7 +187,8 @@ class RowStage {
   Addresses<A> addresses_;
 };
 
-// Stages one head's vectors (results or cotangents) for the queries of a tile.
+// Stages one head's vectors (results or cotangents) for the queries of a tile. All of the places
+// that one stage is given must have the same dtype.
 template <typename A>
 class VectorStage {
  public:

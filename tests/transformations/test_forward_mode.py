@@ -87,6 +87,11 @@ def test_tangent_with_options(case):
     check_tangent(case)
 
 
+def test_tangent_keeps_interleaved_heads_apart():
+    """With both of its terms, a QuadTree sample has as many corners as a sample on a line."""
+    check_tangent(cases.gather(shared=False, heads=3))
+
+
 @pytest.mark.matrix
 @each_op
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
