@@ -32,9 +32,6 @@ JD_INLINE constexpr int SiblingsOf(VectorPer vector_per) {
   return vector_per == VectorPer::kSibling ? 4 : 1;
 }
 
-// Kernels take a sample's corners this many at a time.
-JD_INLINE constexpr int CornersPerStep(int corners) { return corners % 4 == 0 ? 4 : 1; }
-
 // How the samples lie in memory.
 struct Layout {
   VectorPer vector_per = VectorPer::kQuery;
