@@ -22,7 +22,7 @@ struct DotAndScatter {
                        kSiblings = Samples::kSiblings;
   static constexpr int kStep = kCorners % 4 == 0 ? 4 : 1;  // Corners that are taken at a time.
   static constexpr int kDots = kStep * kSiblings;          // Of a sample in one step: 1 or 4.
-                                                           // Those that fit in 80 registers.
+  // Three blocks for the kernels that fit in 80 registers.
   static constexpr int kBlocksPerSm = kPack > 1 && !std::is_same_v<T, Float16> && kRank <= 2 &&
                                               kCorners <= 4 && kSiblings == 1 && !Samples::kColumns
                                           ? 3
