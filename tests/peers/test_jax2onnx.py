@@ -218,10 +218,8 @@ def test_indices_of_any_width(name, dtype):
     case = OPS[name]()
     indices = case.operands[case.coordinates].clip(np.iinfo(dtype).min).astype(dtype)
     case = case.put(case.coordinates, indices)
-    if dtype == "int64":  # jax2onnx keeps 64-bit integers only where it widens the floats too.
-        case = case.astype(np.float64, np.float64)
     with jax.enable_x64(dtype == "int64"):
-        run, _ = convert(case.function, *case.operands, enable_double_precision=dtype == "int64")
+        run, _ = convert(case.function, *case.operands)
     assert_close(run(*case.operands), case.expected[0])
 
 
