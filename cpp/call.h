@@ -9,8 +9,10 @@
 // of an empty operand, [batch..., 0, sizes...], whose name is the attribute's with "_as_shape".
 //
 // An operand may come without some of its axes of size 1. An attribute lists those, under the
-// operand's name with "_squeezed". A result may come with other axes after its batch, if they have
-// the right size. An attribute then lists the usual ones, under the result's name with "_axes".
+// operand's name with "_squeezed".
+//
+// A result may come reshaped, as long as it keeps its batch axes. The attribute "<name>_axes" then
+// gives the axes after the batch that the kernels expect.
 //
 // A call says nothing of kernels. Its only scratch is the result "workspace", of any size, and the
 // planner picks the best plan that fits. The optional attribute "hint" can steer that choice.

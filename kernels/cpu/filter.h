@@ -191,7 +191,7 @@ class Filter {
 
   const Array kernel_;
   const int64_t taps_, channels_, groups_, features_, group_features_, runs_, run_;
-  const int64_t pixels_;  // That each filter is applied to.
+  const int64_t pixels_;  // How many output pixels each filter is applied to.
   const bool is_depthwise_;
   // The rows in a block of the gradient: a multiple of Matmul's kRows, and few enough that every
   // thread gets a block.

@@ -14,7 +14,8 @@ namespace jaxdeform::cpu::JAXDEFORM_ISA {
 // A tile's arrays. Each is made of planes, with an element for each sample and a vector to spare.
 template <typename A>
 struct Planes {
-  // kShift is how far a sample's window lies from the first sample's, if both are in one line.
+  // kShift is for windows: the distance along the last axis from the origin of sample 0 to that of
+  // sample i, supposing that both belong to output pixels in the same line.
   enum SiteField { kStart, kShift, kSize, kTap = kSize + kMaxRank, kOrigin = kTap + kMaxRank };
   static constexpr int kSiteFields = kOrigin + kMaxRank;
 

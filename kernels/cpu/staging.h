@@ -230,7 +230,7 @@ class VectorStage {
     }
     const auto end = as_columns_ ? queries.begin() + 1 : queries.end();
     if (in_place) {
-      // The lambda has copies, which no store of an address can be thought to change.
+      // Capture by value, or the compiler reloads `place` after each store, which might alias it.
       std::transform(queries.begin(), end, of_query_.begin(),
                      [place, bytes = ByteWidth(dtype_)](int64_t query) {
                        return AddressOf(place.array.data) + place.Start(query) * bytes;

@@ -161,7 +161,7 @@ class Worker {
 
   Lookahead NextTile(int64_t head, const SamplingGradients& results = {}) const {
     if (!tile_.is_strided()) return {};
-    // The hardware prefetches vectors that are so close together.
+    // If all of a query's heads fit in one cache line, the hardware's prefetcher keeps up.
     const bool are_close = problem_.heads * problem_.channels * sizeof(A) <= kCacheLine;
     if (problem_.layout.heads_last && are_close) return {};
     Lookahead lookahead = tile_.NextSamples(head, results);
