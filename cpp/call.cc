@@ -73,7 +73,8 @@ Broadcast Tensor::BroadcastTo(const Tensor& whole) const {
   Broadcast broadcast;
   if (!array_ || batch_ == whole.batch_) return broadcast;
   Require(whole.batch_ <= UINT32_MAX, "a batch that shares data must have under 2^32 examples");
-  int64_t inner = whole.batch_, repeats = 1;  // Of the gap that is open, if `repeats` exceeds 1.
+  // The Broadcast::Gap that is being built. There is none while `repeats` is 1.
+  int64_t inner = whole.batch_, repeats = 1;
   const auto close_gap = [&] {
     if (repeats == 1) return;
     Require(broadcast.gap_count < Broadcast::kMaxGaps,
@@ -122,7 +123,7 @@ Call::Call(Target called, const std::vector<RawBuffer>& operands,
       result.Reshape(Attribute<Shape>(axes));
     }
   };
-  // Copies, since an operand may overwrite any attribute.
+  // Copy the lists of names, because an "_as_shape" operand could overwrite those attributes.
   ForEachName(std::string(Attribute<std::string>("operands")), operands.size(), add_operand);
   ForEachName(std::string(Attribute<std::string>("results")), results.size(), add_result);
 }

@@ -23,9 +23,8 @@ inline Pass ReadPass(const Call& call) {
   return pass;
 }
 
-// XLA's dynamic-slice fusion (jax 0.12.1) would point a result into the array that it is later
-// written to. Python forbids that with a barrier. If it happened anyway, the results would be
-// wrong.
+// Refuses a result that overlaps an operand. XLA's dynamic-slice fusion (jax 0.12.1) places one so
+// unless there is a barrier after the call, which Python adds.
 inline void CheckPlacement(const Call& call) {
   for (const Tensor& result : call.results()) {
     for (const Tensor& operand : call.operands()) {

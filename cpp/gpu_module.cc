@@ -22,7 +22,8 @@ struct Backend {
   // `ordinal` is a GPU's, or -1 to plan for a typical one without starting the driver.
   static PlanDescription Describe(const Call& call, int ordinal) {
     if (call.target.op.family == Family::kPrelu) return {"prelu"};
-    // The current GPU belongs to the thread, and XLA may rely on the caller's.
+    // Selecting a GPU changes the thread's current device, which XLA may rely on. So plan on
+    // another thread.
     const auto describe = [&] {
       const Device device = ordinal >= 0 && UseDevice(ordinal) ? CurrentDevice() : Device();
       return Plan::Describe(ReadPass(call), device, call.choices());

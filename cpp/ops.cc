@@ -222,7 +222,7 @@ SamplingPass ReadWindow(const Call& call, VectorPer vector_per) {
   return pass;
 }
 
-// For each word of the attribute, the enumerator that has its place among `choices`.
+// Parses an attribute of space-separated words, where choices[i] becomes Enum(i).
 template <typename Enum>
 std::vector<Enum> ReadChoices(const Call& call, const std::string& name,
                               std::initializer_list<std::string_view> choices) {

@@ -21,8 +21,8 @@ namespace jaxdeform {
 // vectors' gradient, which has the buffers of `sample`'s forward pass. `splat`'s scatter has no
 // operand data.
 //
-// A backend that passes `vector_example` lets the cotangent of those two broadcast as the data
-// does.
+// If `vector_example` is given, the cotangent of those two ops may also have batch axes of size 1,
+// and its broadcast is stored there. Only the CPU gives it.
 SamplingPass ReadSampling(const Call& call, Broadcast* vector_example = nullptr);
 
 // The readers that ReadSampling starts with. Only QuadTree's read the output or the cotangent.

@@ -5,8 +5,9 @@
 
 namespace jaxdeform {
 
-// The kernel that an op's forward and tangent passes run. The backward pass of a gather is a dot
-// and a scatter. That of the other two runs the remaining kernels, each in a call of its own.
+// The kernel that an op's forward and tangent passes run. A gather's backward pass is one call,
+// which takes the dots and scatters. The backward pass of a scatter or a dot makes up to two calls:
+// a gather for the vectors' gradient, and one call for the other gradients.
 enum class Primal { kGather, kScatter, kDot };
 
 // Which kernels an op has, besides or instead of those in kernels/sampling.h.
@@ -35,7 +36,7 @@ inline constexpr Op kOps[] = {
     {"splat", ReadPixels, Family::kSampling, Primal::kScatter},
     {"local_correlation", ReadPixels, Family::kSampling, Primal::kDot},
     {"roi_align", ReadPixels, Family::kBoxes},
-    // Its calls name their buffers as a gather's do, and its reader exchanges their roles.
+    // The scores are dots, but their calls name the buffers as a gather's do: see the reader.
     {"quadtree_score", ReadQuadTreeScores},
     {"quadtree_aggregate", ReadQuadTreeAggregation},
     {"prelu", nullptr, Family::kPrelu},

@@ -56,7 +56,7 @@ def _report(seconds: float) -> bool:
         print(f"\n### Speed on {device} ({device.device_kind})\n")
         clock = "of kernel time " if device.platform == "gpu" else ""
         print(f"Milliseconds {clock}for both passes together, with default plans.\n\n{table}")
-        # They say, for one, whether the wall clock had to take the place of the GPU's.
+        # One of the warnings says if a GPU's times came from the wall clock.
         for message in dict.fromkeys(str(warning.message) for warning in caught):
             print(f"\nWarning: {message}")
         all_passed &= passed

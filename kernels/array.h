@@ -35,8 +35,8 @@ struct Array {
     return static_cast<T*>(data);
   }
 
-  // The elements of a float array from `i` on. If the address of that one is known to be a multiple
-  // of kAlignment elements, a GPU moves so many with one instruction.
+  // Loads kCount elements of a float array, starting at index `i`. The caller promises that element
+  // `i` is aligned to kAlignment elements, which lets a GPU use vector loads.
   template <int kAlignment = 1, typename Real, int kCount>
   JD_INLINE void Load(int64_t i, Real (&values)[kCount]) const {
     if (dtype == DType::kFloat32) return ConvertAll<kCount>(At<float, kAlignment>(i), values);

@@ -30,7 +30,7 @@ struct Broadcast {
     return example;
   }
 
-  // How many of the `wanted` examples from `first` on are served by consecutive ones.
+  // How many examples from `first` on, at most `wanted`, map to consecutive examples of the array.
   int64_t Consecutive(int64_t first, int64_t wanted) const {
     if (gap_count == 0) return wanted;
     const int64_t inner = gaps[gap_count - 1].inner.value();

@@ -18,7 +18,7 @@ namespace jaxdeform {
 enum class Scatter {
   kNone,  // That gradient is not wanted.
 
-  // On a GPU. Each has a file of its name, but for the first.
+  // On a GPU. kAtomic is in gpu/dot_and_scatter.h, and the others are in gpu/<name>_scatter.*.
   kAtomic,  // An atomic addition for each entry, in the kernel that takes the dots.
   kMerged,  // A block sums the entries that meet at a pixel, and makes one atomic for each sum.
   kBanded,  // A block collects the entries of a band of rows, and writes each row once.
@@ -26,7 +26,7 @@ enum class Scatter {
 
   // On a CPU.
   kOwned,   // One task adds up the whole of a slice, which is one head of one example.
-  kParts,   // Several do, each into private sums. For many samples on a small map.
+  kParts,   // Several tasks share a slice, each with private sums.
   kBinned,  // Tasks list their updates, and the rows' owners add those; see cpu/bins.h.
 };
 
@@ -36,8 +36,9 @@ enum class Packing { kNone, kByTask, kShared };
 // What the lanes of a SIMD vector hold.
 enum class Lanes { kChannels, kSamples };
 
-// Whether a bin is a range of rows, and gets all of its updates at once. In waves, small groups of
-// rows are dealt round the bins, which evens out the work, and the lists are reused.
+// How the binned scatter assigns rows to bins. With kRanges, a bin is a contiguous range of rows,
+// and all updates are listed before any is added. With kWaves, small groups of rows are spread over
+// the bins to balance the load, and the updates come in batches that reuse the lists.
 enum class BinOrder { kRanges, kWaves };
 
 // The words for the enumerators, in their order.

@@ -10,7 +10,7 @@
 
 namespace jaxdeform {
 
-// Coordinates in pixels and in axis order. The other maps hide what they do differently.
+// The base map, with coordinates in pixels and in axis order. Derived maps redefine what differs.
 struct CoordinateMap {
   int rank = 1;
 
@@ -103,11 +103,11 @@ struct Levels : CoordinateMap {
   Rule rule;
   int64_t samples, rows;
   const int32_t* table;      // [B, N, rank + 1]: the sizes and the start of each sample's level.
-  Level levels[kMaxStatic];  // If there is no table. They travel with a kernel's launch.
-  uint8_t level_of[kListedSamples];  // Of each sample, unless there are more.
-  int count;  // Of `levels`. With a table they have only their `end_sample`, and may be left out.
-  // [B], if the queries are the pixels from this one on, as in a shard of an encoder; else null. It
-  // only decides in which order the queries are taken.
+  Level levels[kMaxStatic];  // With a table, only their `end_sample` is set.
+  uint8_t level_of[kListedSamples];  // Each sample's level, if samples <= kListedSamples.
+  int count;                         // The entries in `levels`. With a table, it may be 0.
+  // [B]: the pixel that query 0 stands for, in a shard of an encoder's queries. Otherwise null. It
+  // affects only the order in which the queries are processed.
   const int32_t* first_query;
 
   JD_INLINE uint32_t FirstSample(int level) const {
@@ -127,7 +127,8 @@ struct Levels : CoordinateMap {
 
   // Whether a row of the table describes a level inside the data.
   JD_INLINE bool Fits(const int32_t* level, int axes) const {
-    // As unsigned numbers, negative ones are too large, and so is one less than zero.
+    // The comparisons are unsigned, so a negative start or side fails them. So does an empty level,
+    // for which `pixels - 1` wraps around.
     const uint32_t start = level[axes], room = uint32_t(rows) - start;
     bool fits = start <= uint32_t(rows);
     uint64_t pixels = 1;
@@ -151,7 +152,7 @@ struct Levels : CoordinateMap {
     if (!table) return StaticSite<kRank>(LevelOf(sample));
     Site<uint32_t, kRank> site;
     const int32_t* level = table + (batch * samples + uint32_t(sample)) * (kRank + 1);
-    if (!Fits(level, kRank)) return site;  // It is device data, which no handler has seen.
+    if (!Fits(level, kRank)) return site;  // The handler cannot check a traced table.
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) site.size[axis] = level[axis];
     site.start = level[kRank];
     return site;

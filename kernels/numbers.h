@@ -57,7 +57,8 @@ JD_INLINE constexpr int64_t Max(int64_t a, int64_t b) { return a > b ? a : b; }
 JD_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 JD_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
 
-// One instruction. Left to itself, nvcc widens a factor outside a loop, and multiplies in 64 bits.
+// The 64-bit product of two 32-bit numbers, in one instruction. Without the asm, nvcc widens a
+// factor outside a loop, and then needs a full 64-bit multiplication.
 JD_INLINE uint64_t WideProduct(uint32_t a, uint32_t b) {
 #if defined(__CUDA_ARCH__)
   uint64_t product;

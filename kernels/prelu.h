@@ -17,11 +17,11 @@ struct Prelu {
   Array result;      // As x: y, or x's gradient. May be absent in the backward pass.
   Array slope_sums;  // [B, outer_parts, C, inner_parts], in the wide type. May be absent.
 
-  // Whole 16-byte packs, so that every part starts as aligned as its run does.
+  // A multiple of 8 elements, so that if a channel's run is 16-byte aligned, each part is too.
   JD_INLINE int64_t InnerPartLength() const { return RoundUp(CeilDiv(inner, inner_parts), 8); }
 };
 
-// The forward pass is the case `through == x`; with the cotangent it gives x's gradient.
+// Pass x as `through` to get the result, or the cotangent to get x's gradient.
 template <typename Real>
 JD_INLINE Real Rectify(Real x, Real slope, Real through) {
   return x > Real{} ? through : slope * through;

@@ -7,7 +7,7 @@
 
 namespace jaxdeform {
 
-// Queries from `start` on that are lines of pixels.
+// Queries that form an image: `count` lines of `width` pixels, starting at query `start`.
 struct Lines {
   int64_t start, count, width;
 };

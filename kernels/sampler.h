@@ -50,7 +50,7 @@ struct Footprint {
     return outside;
   }
 
-  // Any number if the corner is outside.
+  // The corner's row. The value is meaningless if the corner is out of bounds.
   JD_INLINE Index UncheckedRow(int corner) const {
     Index row = start;
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
@@ -159,7 +159,7 @@ class SampleGradients {
  public:
   JD_INLINE void Add(const typename Sampler::template FootprintType<M>& footprint, int corner,
                      Real dot) {
-    // An infinite cotangent times the row of zeros is NaN, where nothing was to be read.
+    // Ignore the dot of an out-of-bounds corner, which an infinite cotangent would make NaN.
     dot = footprint.Row(corner) == ~Index{} ? Real{} : dot;
     weight_ += footprint.Weight(corner) * dot;
     JD_UNROLL for (int axis = 0; axis < kRank; ++axis) {
@@ -169,7 +169,7 @@ class SampleGradients {
 
   JD_INLINE Real OfWeight() const { return weight_; }
 
-  // In the order in which they are stored.
+  // The coordinates' gradient, with its axes in the order in which the coordinates are stored.
   JD_INLINE Point<Real, kRank> OfCoordinates(
       const Sampler& sampler, const typename Sampler::template FootprintType<M>& footprint,
       const typename Sampler::template SiteType<M>& site, Real weight) const {
@@ -216,7 +216,8 @@ class SampleTangents {
         tangent += footprint.Weight(corner, axis) * motion_[axis];
       }
     }
-    // An infinite tangent times the row of zeros would be NaN. Only a NaN coordinate is to give it.
+    // An out-of-bounds corner gets 0 * weight, so a NaN coordinate still propagates. The corner's
+    // own tangent may be infinite, and would turn the row of zeros into NaN.
     return footprint.Row(corner) == ~Index{} ? weight * Real{} : tangent;
   }
 

@@ -48,7 +48,7 @@ struct Sampling {
 
   Array data;         // [B, S, H, D]
   Array coordinates;  // See Layout.
-  Array weights;      // Likewise. Absent: ones.
+  Array weights;      // See Layout. Absent: every weight is 1.
   Array mask;         // [B, Q] booleans. Absent: all true.
   Array vectors;      // [B, Q, V, H, D]: the result or its cotangent, in the data's type.
 
@@ -105,7 +105,7 @@ struct SamplingPass {
   Sampling problem;
   AnyMap map;
   SamplingGradients gradients;  // Of a backward pass, which reads `problem.vectors`.
-  SamplingTangents tangents;    // Of a tangent pass, which writes them.
+  SamplingTangents tangents;    // Of a tangent pass, which writes `problem.vectors`.
 };
 
 }  // namespace jaxdeform

@@ -252,9 +252,9 @@ def map_shards(
     axis is all-gathered and any partial sum is all-reduced, because the kernels cannot handle
     `reduced` or `unreduced` operands.
 
-    Devices add up their parts of a result that lacks a cut axis, and of the gradient of an operand
-    that lacks one. So that no part is rounded to 16 bits first, `f` gets such an operand in
-    float32. If it is the result or the first operand that lacks one, `f` gets them all in float32.
+    A result that lacks a sharded axis is all-reduced, and so is the gradient of an operand that
+    lacks one. Those sums must not be in 16 bits, so `f` gets such an operand in float32. If the
+    result or the first operand lacks such an axis, `f` gets every operand in float32.
 
     Args:
       f: takes a `Shard`, and operands that all vary over the same manual axes.

@@ -133,7 +133,7 @@ def _sample_with_fill(
         weight, is_touched = _weight_outside(op, positions)
         if math.isfinite(fill):
             return fill * weight.astype(wide)
-        # It must neither meet a zero weight, nor reach the gradients of other points.
+        # An infinite or NaN fill must not be multiplied by a zero weight, or enter the gradients.
         return jnp.where(is_touched, fill * jax.lax.stop_gradient(weight.astype(wide)), 0)
 
     if op.method == "nearest" or not math.isfinite(fill):  # The result is one term or the other.
@@ -166,7 +166,10 @@ def _unrounded_samples(
 
 @jax.custom_jvp
 def _with_derivatives_of(value: jax.Array, estimate: jax.Array) -> jax.Array:
-    """`value`, with `estimate`'s derivatives. Its own would round each corner's term to 16 bits."""
+    """Returns `value`, but differentiates `estimate`.
+
+    Differentiating `value` would round each corner's term to 16 bits.
+    """
     return value
 
 

@@ -66,7 +66,8 @@ class _Recorder:
         key = json.dumps([lowering.platform, lowering.signature()])
 
         def keep(*values: jax.Array) -> None:
-            # Don't read them here. That waits for XLA's thread pool, which may be running only us.
+            # Don't read the arrays here. Reading waits for XLA's thread pool, and would deadlock if
+            # this callback occupies its only thread.
             if self._passes is not None:
                 self._passes.setdefault(key, (lowering, values))
 

@@ -170,7 +170,7 @@ def _describe(lowering: Lowering, platform: str, source: str) -> Plan | None:
         plan = _of_all_calls(lowering, choices)
     if plan is None:
         return None
-    # Where a tuned choice stands in for a fixed one that was refused, the note says why it was.
+    # If a tuned choice replaced a fixed one, plan with the fixed one too, to learn why it failed.
     wanted = {**(choices or {}), **lowering.fixed}
     if lowering.fixed and wanted != choices and lowering.backend.module and lowering.has_kernel:
         plan = plan._replace(note=(_of_all_calls(lowering, wanted) or plan).note)

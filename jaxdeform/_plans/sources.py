@@ -35,6 +35,6 @@ def _only_traces(file: str) -> bool:
 
 
 def _is_ours(file: str) -> bool:
-    """A whole model counts as a caller, or all of its passes would have one source."""
+    """`models/` counts as the user's code, so that a detector's passes get different sources."""
     path = Path(file)
     return path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "models")

@@ -135,7 +135,7 @@ class DeformConv(Layer):
                 check.fail("offset_features", "be None with use_conv_offset=False", "an array")
             if offsets is None:
                 check.fail("offsets", "be given with use_conv_offset=False", None)
-            # The op would take these for another rank's, and blame the kernel.
+            # The op takes the rank from the offsets, so its own error would blame the kernel.
             if np.ndim(offsets) > image.ndim and np.shape(offsets)[-1] != rank:
                 check.fail("offsets", f"end in [G, *kernel_size, {rank}]", np.shape(offsets))
         else:

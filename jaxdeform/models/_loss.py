@@ -167,7 +167,7 @@ def summed_terms(
     **costs: float,
 ) -> Terms:
     """The weighted terms of `detection_loss`, each `[...]`: summed over the batch, not averaged."""
-    # A product, unlike a select, makes the gradients NaN too. Many steps look at nothing else.
+    # Multiplying by NaN makes the gradients NaN too, for training steps that never read the loss.
     poison = jnp.where(targets.is_valid, 1.0, jnp.nan)
 
     def one_image(logits: jax.Array, boxes: jax.Array, targets: Targets) -> Terms:

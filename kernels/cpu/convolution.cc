@@ -143,7 +143,7 @@ class Convolver {
     }
   }
 
-  // Calls f(piece, worker) for the pieces of so many tiles. With few channels, a piece takes about
+  // Calls f(piece, worker) for each piece of `tiles` tiles. With few channels, a piece takes about
   // as long as handing it to a thread does, so a task is a run of them.
   template <typename F>
   void ForEachPiece(int64_t tiles, F f) const {

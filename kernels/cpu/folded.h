@@ -1,8 +1,8 @@
 // Folds a problem's heads into its queries and rows, which leaves one head.
 //
-// Data [S, H, D] can be viewed as [S * H, D], and the samples of Q queries in H heads as those of Q
-// * H queries. A tile's operands are then contiguous in memory. This is faster than going one head
-// at a time if rows are shorter than a cache line, or are read too rarely to be worth packing.
+// Data [S, H, D] can be viewed as [S * H, D], and each head of each query as a query of its own. A
+// tile's operands are then contiguous in memory. This is faster than going one head at a time if
+// rows are shorter than a cache line, or are read too rarely to be worth packing.
 #pragma once
 
 #include "kernels/sampling.h"

@@ -23,7 +23,7 @@ struct Planes {
   int32_t* sites;  // [kSiteFields][plane]
 
   A* coordinates;     // [plane][rank]
-  int32_t* integers;  // Likewise, if the coordinates are those.
+  int32_t* integers;  // [plane][rank], in place of `coordinates` if those are integers.
   A* weights;         // [siblings][plane]
 
   int32_t* rows;    // [corners][plane]

@@ -45,7 +45,7 @@ struct Task {
   int64_t batch, first_head, heads, part, begin, end;
 };
 
-// Those of one run of heads come one after the other, in the walk's order.
+// The tasks of a pass. The tasks of one run of heads are consecutive, in the order of the walk.
 class Tasks {
  public:
   Tasks(const Sampling& problem, int64_t parts, int threads);
@@ -78,7 +78,7 @@ struct RowFormat {
 
 // The sizes of a Bins.
 struct Binning {
-  int64_t lists;     // That are filled before the bins are emptied.
+  int64_t lists;     // How many are filled before the bins are emptied.
   int64_t capacity;  // Of a list, in updates.
   bool in_ranges;    // See BinOrder.
 };
@@ -102,7 +102,7 @@ struct SamplingPlan : Plan {
 
 // What an instruction set's kernels make of a convolution.
 struct ColumnFormat {
-  int64_t block_pixels;                   // That the matrix product takes at once.
+  int64_t block_pixels;                   // The pixels that the matrix product takes at once.
   int64_t column_stride, feature_stride;  // The elements of one pixel in a tile.
   int64_t row_lines;                      // The cache lines of one pixel of the image's sums.
   // The bytes that the copy of one image takes, and its sums for the owned and the binned scatter.
@@ -114,7 +114,7 @@ struct ColumnFormat {
 struct ConvolutionPlan : Plan {
   bool folds;
   ColumnFormat format;
-  int filter_threads;  // That pack the kernel for the matrix product.
+  int filter_threads;  // The threads that pack the kernel for the matrix product.
   int64_t tile_pixels = 0, image_tiles = 0, pieces = 1, piece_pixels = 0;
   int64_t run_images = 1, wave_tiles = 0;
   bool is_binned = false;  // Otherwise the scatter is by owners.

@@ -137,8 +137,8 @@ class Planner {
     return Min(Max(parts, CeilDiv(threads_, whole)), problem_.queries);
   }
 
-  // Enough for a large machine, or none. Clearing and adding up a part's sums costs about three
-  // updates a row, so each part must have several times as many.
+  // Returns enough parts to occupy a large machine, or 1 if private sums would not pay. Clearing
+  // and adding up a part's sums costs about three updates a row, so a part must have many more.
   int64_t PartsForScatter() const {
     constexpr int64_t kTasks = 64, kUpdatesPerRow = 16, kLargestSums = 16 << 20;
     constexpr int64_t kReadsOfTask = 1 << 12;
@@ -149,8 +149,8 @@ class Planner {
     return pays ? Max(parts, 1) : 1;
   }
 
-  // The same under the fixed choices, if the parts' sums leave half of the scratch allowance. Each
-  // part costs a sweep over the sums, so a choice of this scatter alone gets the fewest.
+  // PartsForScatter, or the fixed number if its sums take at most half of the scratch allowance.
+  // Each part costs a sweep over the sums, so fixing only the scatter gives two parts.
   int64_t PrivateSums() const {
     const int64_t usual = PartsForScatter();
     if (usual == 1 && !choices_.scatter.Is(Scatter::kParts)) return 1;

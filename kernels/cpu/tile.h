@@ -78,7 +78,7 @@ class Tile {
   // Counted over the whole batch.
   const std::vector<int64_t>& queries() const { return queries_; }
 
-  // Where the next tile starts, counted likewise.
+  // The next tile's first query, counted over the whole batch.
   int64_t next_query() const { return next_query_; }
 
   // Takes live queries off the front of `span`, in one example. `sequel` is the query that the

@@ -130,8 +130,8 @@ class Worker {
   A* ReserveSums(int64_t count) { return sums_.Reserve(count); }
 
  private:
-  // Of an image's line in one head. Some ten lines of four levels are in use at a time, and with
-  // their gradient's they should fit in a second-level cache of 512 KiB.
+  // The width of a strip, as the bytes of one of its lines in one head. About ten lines of each of
+  // four levels are in use at a time, and they and their gradients should fit in 512 KiB of L2.
   static constexpr int64_t kStripBytes = 4 << 10;
 
   // Calls f(first head, entries).
@@ -180,7 +180,8 @@ class Worker {
     return lookahead;
   }
 
-  // Takes the task's steps for queries, since any split of those between the tasks will do.
+  // Calls f(query) for the masked queries in the task's range. It ignores the order of the walk,
+  // since it does not matter which task clears a query.
   template <typename F>
   void ForEachMasked(const Task& task, F f) const {
     if (!problem_.mask) return;

@@ -12,7 +12,7 @@ namespace {
 constexpr Scatter kScatters[] = {Scatter::kAtomic, Scatter::kMerged, Scatter::kBanded,
                                  Scatter::kSorted};
 
-// The base-2 logarithm of the fixed count, if that is an integer within the limits, or else `own`.
+// Returns b if the choice is fixed to 2^b with fewest <= b <= most, and otherwise `own`.
 int BitsOf(const Choice<int64_t>& choice, int own, int fewest, int most) {
   for (int bits = fewest; bits <= most; ++bits) {
     if (choice.Is(int64_t{1} << bits)) return bits;
@@ -119,7 +119,8 @@ class Planner {
            problem_.rows * problem_.heads * problem_.channels <= UINT32_MAX;
   }
 
-  // The samples of a query that read its busiest image, and whether all images have as many.
+  // Returns the most samples that a query takes from one level, and whether all levels have that
+  // many. An op without levels counts as having one.
   std::pair<int64_t, bool> SamplesPerImage() const {
     const auto* map = std::get_if<Levels>(&pass_.map);
     if (!map || map->count == 0) return {problem_.samples, true};
@@ -150,8 +151,10 @@ class Planner {
     return fits ? nullptr : "there are too many queries";
   }
 
-  // A block's entries share rows if its queries are a tile of pixels, or if its bins hold all rows.
-  // Merging saves three quarters of an encoder's atomics, at 64 entries a row. The 8 is a guess.
+  // Whether many of a block's entries hit the same rows, so that merging them pays. Its queries
+  // must be a tile of pixels, or the data must have no more rows than the block has bins. An
+  // encoder has 64 entries per row, and saves four fifths of its atomics. The threshold of 8 is a
+  // guess.
   bool EntriesMeet() const {
     const bool are_pixels = QueriesArePixels(problem_, pass_.map);
     const int64_t rows = are_pixels ? Min(problem_.rows, problem_.queries) : problem_.rows;
@@ -225,7 +228,8 @@ class Planner {
       merged.samples = Min(are_equal ? per_image : problem_.samples, kMaxGroup);
       merged.queries = kBlockSize / merged.samples * MergedSamplesPerThread(corners_);
       merged.line_bits = LineBits(merged.queries);
-      // Four lanes or more must sum the four dots, and one block must have all channels.
+      // The merged scatter can also take the dots, if a group has a lane for each of the four
+      // corners and one block covers all channels.
       merged.takes_dots = corners_ == 4 && problem_.channels > 8 && problem_.channels <= 128;
     } else if (scatter == Scatter::kBanded) {
       int bits = FewestBandBits();

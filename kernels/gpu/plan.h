@@ -1,4 +1,5 @@
-// The one place that decides how a GPU runs a sampling pass.
+// Every choice of how a GPU runs a sampling pass. Only the small kernels around the main one, and
+// the banded and sorted scatters' own loads, follow from the shapes and the alignment alone.
 #pragma once
 
 #include <array>

@@ -1,6 +1,6 @@
-// The gather's staging area for bilinear samples. By instruction counts, L1 is the gather's busiest
-// unit. This saves L1 traffic in two ways: a sample takes 20 bytes of shared memory, where
-// StagedEntries takes 32, and corners whose coefficient is zero are not loaded.
+// The gather's staging area for bilinear samples. It saves L1 traffic in two ways: a sample takes
+// 20 bytes of shared memory, where StagedEntries takes 32, and corners whose coefficient is zero
+// are not loaded.
 #pragma once
 
 #include "kernels/gpu/groups.h"
