@@ -42,12 +42,16 @@ inline void CheckPlacement(const Call& call) {
 }
 
 inline void Run(void* stream, const Call& call) {
-  if (call.target.op.family == Family::kPrelu) return RunPrelu(stream, ReadPrelu(call));
+  CheckPlacement(call);
+  if (call.target.op.family == Family::kPrelu) {
+    const Prelu problem = ReadPrelu(call);
+    call.RequireAllRead();
+    return RunPrelu(stream, problem);
+  }
   const Pass pass = ReadPass(call);
   const Array workspace = call.OptionalResult("workspace").unchecked();
   Require(AreAligned({workspace}, 16), "the workspace must be aligned to 16 bytes");
   call.RequireAllRead();
-  CheckPlacement(call);
   const Plan plan = Plan::For(pass, CurrentDevice(), workspace.bytes(), call.choices());
   RunSampling(stream, pass, plan, workspace.data);
 }

@@ -375,7 +375,6 @@ Prelu ReadPrelu(const Call& call) {
   problem.slope_sums = (IsBackward(call) ? call.OptionalResult("slope_sums") : Tensor())
                            .Typed(WideOf(dtype), problem.batch,
                                   {problem.outer_parts, channels, problem.inner_parts});
-  call.RequireAllRead();
   return problem;
 }
 

@@ -117,7 +117,7 @@ def test_a_buffer_of_an_unknown_name_is_refused(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(set(OPS) - {"prelu"}))
+@pytest.mark.parametrize("name", OPS)
 def test_a_gpu_call_refuses_results_that_xla_has_moved(name):
     """As dynamic-slice fusion would, if no barrier stood in its way."""
     updating = [call for call in recorded(name) if "data_grad" in call.operands]
@@ -126,11 +126,9 @@ def test_a_gpu_call_refuses_results_that_xla_has_moved(name):
         with pytest.raises(Refusal, match="placed result data_grad apart from operand data_grad"):
             call.run(aliases={})
     for call in recorded(name):
-        if (
-            call.results.get("output")
-            and call.results["output"].shape == call.operands["data"].shape
-        ):
-            with pytest.raises(Refusal, match="placed result output on top of operand data"):
+        first, x = next(iter(call.operands.items()))
+        if "output" in call.results and call.results["output"].shape == x.shape:
+            with pytest.raises(Refusal, match=f"placed result output on top of operand {first}"):
                 call.run(aliases={0: 0})
 
 
