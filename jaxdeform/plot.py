@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxdeform._core.checks import Checks, Pair
 from jaxdeform._core.extras import needing
 from jaxdeform._core.settings import Settings
-from jaxdeform._ops.quadtree_attention import Quadtree, Variant, check_pyramids
+from jaxdeform._ops.quadtree_attention import Quadtree, Variant, check_pyramids, check_top_k
 from jaxdeform._sampling.windows import Padding, Window
 
 with needing("plot", "jaxdeform.plot"):
@@ -227,10 +227,8 @@ def quadtree_regions(
     if check.count("head", head, 0) >= heads:
         check.fail("head", f"be below {heads}", head)
     depth = len(query_maps) - 1
-    if np.shape(top_k) == (depth + 1,):  # The finest level selects nothing.
-        top_k = np.asarray(top_k)[:-1].tolist()
     settings = Settings.resolve(check, None, False)
-    tree = Quadtree(check.counts("top_k", top_k, depth), variant, settings)
+    tree = Quadtree(check_top_k(check, top_k, depth + 1), variant, settings)
     one_head = (
         [jnp.asarray(level[:, :, head : head + 1], jnp.float32) for level in maps]
         for maps in (query_maps, key_maps)

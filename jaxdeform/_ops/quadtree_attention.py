@@ -53,8 +53,9 @@ def quadtree_attention(
         high and as wide as the one before.
       keys: a list of the same form. A level's size may differ from that of the queries.
       values: shaped like the keys, but with any number of channels.
-      top_k: one integer, or one for each level but the last. If it exceeds the number of
-        candidates, all are selected. Ties go to the earlier candidate.
+      top_k: one integer, or one for each level but the last. An entry for the last level too, as
+        the authors' configurations have, is ignored. If a count exceeds the number of candidates,
+        all are selected. Ties go to the earlier candidate.
       variant: `"A"` or `"B"`.
       level_weights: `[L]`, used as given; by default `1 / L` each. Only for `"B"`.
       implementation: `"native"`, `"xla"` for the XLA form, or `None` for native where it is loaded.
@@ -76,7 +77,7 @@ def quadtree_attention(
         level_weights = jnp.asarray([jax.device_put(weight) for weight in level_weights], float)
     level_weights = check.floats("level_weights", level_weights)
     check.shape("level_weights", level_weights, "L", {"L": count})
-    tree = Quadtree(check.counts("top_k", top_k, count - 1), variant, settings)
+    tree = Quadtree(check_top_k(check, top_k, count), variant, settings)
     channels = pyramids[0][0].shape[-1]
     check.static("queries[0]", "number of channels", "it scales the scores", channels)
     if tree.top_k:
@@ -84,6 +85,13 @@ def quadtree_attention(
         why = "it sizes the next level. Constrain the symbols so that Y * X >= top_k"
         check.static("keys[0]", "min(top_k, Y * X)", why, selected)
     return tracing.jit(_attend, "quadtree_attention", statics=1)(tree, level_weights, *pyramids)
+
+
+def check_top_k(check: Checks, top_k: Any, levels: int) -> tuple[int, ...]:
+    """One count for each level but the finest, which selects nothing."""
+    if isinstance(top_k, Sequence | np.ndarray) and np.shape(top_k) == (levels,):
+        top_k = top_k[:-1]
+    return check.counts("top_k", top_k, levels - 1)
 
 
 def check_pyramids(check: Checks, **pyramids: Any) -> list[list[Any]]:

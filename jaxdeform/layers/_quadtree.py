@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdeform._core.settings import Implementation
-from jaxdeform._ops.quadtree_attention import Variant, quadtree_attention
+from jaxdeform._ops.quadtree_attention import Variant, check_top_k, quadtree_attention
 from jaxdeform.layers._base import (
     XAVIER_UNIFORM,
     ZEROS,
@@ -87,9 +86,7 @@ class QuadTreeAttention(Layer):
         self.features = self._check.count("features", features)
         self.num_heads = self._divisor("num_heads", num_heads, features)
         self.num_levels = self._check.count("num_levels", num_levels)
-        if isinstance(top_k, Sequence | np.ndarray) and np.shape(top_k) == (num_levels,):
-            top_k = top_k[:-1]
-        self.top_k, self.variant = self._check.counts("top_k", top_k, num_levels - 1), variant
+        self.top_k, self.variant = check_top_k(self._check, top_k, self.num_levels), variant
 
         linear = self._linear_factory(kernel_init, bias_init, rngs)
         self.query_proj = linear(features, features, use_bias=use_bias)

@@ -211,7 +211,7 @@ TABLE = [
         ("keys", maps(3), ValueError),
         ("values", maps(3, 6, heads=1), ValueError),
         ("top_k", 0, ValueError),
-        ("top_k", (2, 2), ValueError),
+        ("top_k", (2, 2, 2), ValueError),
         ("variant", "C", ValueError),
         ("level_weights", floats(3), ValueError),
     ]),

@@ -83,6 +83,12 @@ def test_attention_matches_the_per_pixel_oracle(top_k, variant, implementation):
     assert_close(attend(*inputs), expected_attention(inputs, top_k, variant, weights))
 
 
+def test_an_entry_of_top_k_for_the_last_level_is_ignored():
+    inputs = pyramids()
+    expected = expected_attention(inputs, (3, 5), "B", [1 / 3] * 3)
+    assert_close(jd.quadtree_attention(*inputs, [3, 5, 1]), expected)
+
+
 def test_attention_in_bfloat16_with_level_weights(implementation):
     inputs, weights = pyramids(dtype=jnp.bfloat16), [0.5, -1, 2]
     result = jd.quadtree_attention(*inputs, 2, level_weights=weights, implementation=implementation)
