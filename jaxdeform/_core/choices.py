@@ -82,6 +82,8 @@ def _checked(name: str, value: Any) -> Value | None:
     if values is int:
         if not is_integer(value) or not 0 < value < 2**31:
             check.fail(name, "be a positive integer below 2^31", repr(value))
+        if name == "vector" and value not in (1, 4, 8):
+            check.fail(name, "be 1, 4 or 8", repr(value))
         return int(value)
     if isinstance(values, tuple):
         check.choice(name, value, values)

@@ -91,8 +91,7 @@ def _lower(
     devices = _devices(ctx.module_context.axis_context)
     lowering = Lowering(platform, devices, tuple(ctx.avals_in), op, pass_, settings)
     run = functools.partial(lowering.run, lowering.choose())
-    is_tunable = jnp.issubdtype(ctx.avals_in[0].dtype, jnp.floating)  # A label map is not.
-    if settings.recorder and is_tunable and lowering.backend.module and lowering.device:
+    if settings.recorder and lowering.has_kernel and lowering.backend.module and lowering.device:
         record = functools.partial(settings.recorder, lowering)
         mlir.lower_fun(record)(ctx.replace(avals_out=[]), *arrays)
     bare_in, bare_out = (

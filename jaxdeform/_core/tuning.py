@@ -56,6 +56,8 @@ class Tuning(JoiningContext):
     """
 
     def __init__(self, entries: Iterable[Entry] = (), /) -> None:
+        if isinstance(entries, str | os.PathLike):
+            raise TypeError(f"Tuning: to read a file, call Tuning.load({entries!r})")
         self._entries = {(entry["device"], _key(entry)): entry for entry in entries}
         self._plans = frozenset((*key, entry["plan"]) for key, entry in self._entries.items())
 

@@ -53,6 +53,13 @@ def autotune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuni
     for lowering, arrays in recorder.close():
         with jax.disable_jit(False), jax.set_mesh(None), lowering.tracing():
             entries.append(_tune(lowering, arrays))
+    if not entries:
+        warnings.warn(
+            "autotune: the function ran no native pass, so the tuning is empty. It sees no op "
+            'with implementation="xla", and none that was compiled ahead of time.',
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return Tuning(entries)
 
 

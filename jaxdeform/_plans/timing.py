@@ -48,6 +48,8 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def agree(actual: Sequence[Any], expected: Sequence[np.ndarray], data_dtype: np.dtype) -> bool:
+    if data_dtype.name not in TOLERANCES:  # Labels must be equal.
+        return all(map(np.array_equal, actual, expected))
     # A convolution may round to the data's dtype on the way to a wider gradient.
     return all(
         relative_error(a, b) <= max(TOLERANCES[b.dtype.name], TOLERANCES[data_dtype.name])

@@ -28,7 +28,7 @@ void DescribeResources(const Plan& plan, const Machine& machine, const Choices& 
     sets.push_back(SupportedKernels()[i]->name);
   }
   text.Add(choices.isa, plan.kernels->name, sets,
-           "this processor lacks it, or JAXDEFORM_CPU_ISA rules it out");
+           "this processor or this build lacks it, or JAXDEFORM_CPU_ISA rules it out");
 }
 
 // Only the kernel sees the boxes' sizes, so this takes a bin to read 8 x 8 pixels.

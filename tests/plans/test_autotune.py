@@ -1,5 +1,6 @@
 """The tuner's decisions, with a made-up clock, and what a `Tuning` does to compiled programs."""
 
+import functools
 import json
 import threading
 from unittest import mock
@@ -72,6 +73,19 @@ def test_every_candidate_gives_the_default_results(name, monkeypatch):
     case = cases.OPS[name]()
     tuning = jd.autotune(both_passes(case), case.cotangent, *case.operands)
     assert chosen(tuning) == {"forward": "", "backward": ""} and len(raced) >= 2
+
+
+@pytest.mark.cpu
+def test_a_label_map_is_tuned_too(winner):
+    winner("xla")
+    x, points = cases.sample().operands
+    labels = np.int32(x * 2**24)
+    read = jax.jit(functools.partial(jd.sample, method="nearest", fill_value=-1))
+    expected = read(labels, points)
+    with jd.autotune(read, labels, points):
+        assert [plan.kernel for plan in jd.explain(read, labels, points)] == ["xla"]
+        np.testing.assert_array_equal(read(labels, points), expected)
+    assert not timing.agree([expected + 1], [np.asarray(expected)], labels.dtype)
 
 
 def test_a_winning_choice_is_followed_only_inside_the_context(winner):
@@ -302,6 +316,10 @@ def test_bad_arguments():
         jd.autotune(None)
     with pytest.raises(TypeError, match="autotune: each argument must hold real values"):
         jd.autotune(jd.prelu, jax.ShapeDtypeStruct((3,), np.float32), 0.5)
+    with pytest.raises(TypeError, match=r"call Tuning\.load\('plans.json'\)"):
+        jd.Tuning("plans.json")
+    with pytest.warns(RuntimeWarning, match="ran no native pass"):
+        assert not jd.autotune(jd.prelu, np.ones(3, np.float32), 0.5, implementation="xla")
 
 
 def test_without_jit_and_in_float64_that_the_function_itself_enables(winner):

@@ -57,7 +57,7 @@ def test_contexts_nest_choice_by_choice():
         ("deform_attention", {"scatter": FOREIGN[0]}, "this is a [CG]PU"),
         ("deform_conv", {"tile": 7}, "multiple of 6|power of two"),
         ("deform_attention", {"bundle": 7} if ON_GPU else {"threads": 999}, "divide|pool has"),
-        ("deform_attention", {"vector": 3} if ON_GPU else {"isa": "generic"}, "no such|lacks it"),
+        ("deform_attention", {"vector": 8} if ON_GPU else {"isa": "generic"}, "no such|lacks it"),
         ("prelu", {"part_rows": 10**6}, "loses precision"),
     ],
 )
@@ -96,6 +96,7 @@ def test_any_parts_of_a_forward_pass(parts):
         ({"tiles": 4}, "each keyword must be one of .* got tiles. Did you mean tile?"),
         ({"scatter": "fast"}, "scatter must be one of 'owned', "),
         ({"scatter": 1}, "scatter must be one of"),
+        ({"vector": 3}, "vector must be 1, 4 or 8"),
         ({"fold": 2}, "fold must be one of False, True"),
         *(({"tile": x}, "tile must be a positive integer") for x in (0, -4, 4.0, True, "4", 2**31)),
     ],
