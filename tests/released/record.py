@@ -91,7 +91,8 @@ def main(path, simulator):
                 entries[f"programs/{name}/{scatter}"] = export(case, ["cpu", "cuda"])
     for name, case in new_cases.items():
         entries[f"programs/{name}/reproducible"] = export(case, ["cpu", "cuda"], True)
-    np.savez_compressed(path, **{k: x for k, x in entries.items() if not k.startswith((*old,))})
+    with open(path, "xb") as file:  # Writing over a recorded file would lose its entries.
+        np.savez_compressed(file, **{k: x for k, x in entries.items() if not k.startswith((*old,))})
 
 
 if __name__ == "__main__":
