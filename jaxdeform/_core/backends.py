@@ -40,11 +40,11 @@ def _how_to_build(platform: str) -> str:
 
 
 def _require_current(module: ModuleType, platform: str) -> None:
-    if (revision := getattr(module, "revision", 1)) != _REVISION:
+    if module.revision != _REVISION:
         raise ImportError(
             f"jaxdeform's {platform} backend is stale: {module.__file__} is of revision "
-            f"{revision}, and the Python code in {Path(__file__).parents[1]} needs {_REVISION}. "
-            f"{_how_to_build(platform)}."
+            f"{module.revision}, and the Python code in {Path(__file__).parents[1]} needs "
+            f"{_REVISION}. {_how_to_build(platform)}."
         )
 
 

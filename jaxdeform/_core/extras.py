@@ -25,14 +25,14 @@ def needing(extra: str, feature: str) -> Iterator[None]:
         ) from error
 
 
-def require_flax(feature: str) -> None:
+def require_flax(extra: str, feature: str) -> None:
     """Imports Flax NNX, or raises an ImportError that says what to install.
 
     Flax uses JAX's private modules and sets no upper bound on JAX's version, so pip can install a
     pair that fails on import, with any kind of exception.
     """
     if importlib.util.find_spec("flax") is None:
-        with needing("flax", feature):
+        with needing(extra, feature):
             importlib.import_module("flax")
     try:
         importlib.import_module("flax.nnx")

@@ -15,7 +15,7 @@ weights are initialised as in the authors' code.
 
 from jaxdeform._core.extras import require_flax as _require_flax
 
-_require_flax("jaxdeform.layers")
+_require_flax("flax", "jaxdeform.layers")
 
 from jaxdeform.layers._aggregation import DCNv3, DCNv4
 from jaxdeform.layers._attention import DeformAttention

@@ -3,7 +3,7 @@
 from jaxdeform._core.extras import needing as _needing
 from jaxdeform._core.extras import require_flax as _require_flax
 
-_require_flax("jaxdeform.models")
+_require_flax("models", "jaxdeform.models")
 with _needing("models", "jaxdeform.models"):
     import PIL as _PIL  # noqa: F401
 

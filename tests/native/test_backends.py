@@ -109,9 +109,9 @@ print(b"\\xa0\\x09\\x01" in options or b"\\xc8\\x12\\x01" in options)  # Fields 
     assert printed.strip() == str(SPELLINGS[flags])
 
 
-@pytest.mark.parametrize("fields", [{}, {"revision": backends._REVISION + 1}], ids=["old", "new"])
-def test_a_binary_of_another_revision_is_refused(fields, monkeypatch):
-    stale = types.SimpleNamespace(__file__="_cuda.so", **fields)
+@pytest.mark.parametrize("step", [-1, 1], ids=["old", "new"])
+def test_a_binary_of_another_revision_is_refused(step, monkeypatch):
+    stale = types.SimpleNamespace(__file__="_cuda.so", revision=backends._REVISION + step)
     monkeypatch.setitem(sys.modules, "jaxdeform._cuda", stale)
     with pytest.raises(ImportError, match=r"cuda backend is stale: _cuda\.so.*pip install"):
         backends._load("cuda")
@@ -130,6 +130,8 @@ for module, package, extra in [("layers", "flax", "flax"), ("plot", "matplotlib"
     sys.modules[package] = None
     with pytest.raises(ImportError, match=f"`{extra}` extra"):
         getattr(jaxdeform, module)
+with pytest.raises(ImportError, match="needs flax, from jaxdeform's `models` extra"):
+    from jaxdeform import models
 """
     processes.output(processes.python("-c", code))
 
