@@ -6,8 +6,6 @@ locations that are far off, and the fine ones sharpen the picture.
 """
 
 import functools
-import statistics
-import time
 from typing import Any
 
 import jax
@@ -18,6 +16,7 @@ import skimage
 
 import jaxdeform as jd
 from jaxdeform._core.backends import BACKENDS, platform_of
+from jaxdeform._plans import timing
 
 SIDE, LEVELS, HEADS, CHANNELS, POINTS, HIDDEN, STEPS = 96, 3, 2, 32, 4, 32, 400
 
@@ -73,15 +72,6 @@ def train_step(state: Any, pyramid: list[Any], photo: Any, implementation: Any) 
     return (optax.apply_updates(parameters, updates), moments), loss
 
 
-def milliseconds(*arguments: Any) -> float:
-    times = []
-    for _ in range(11):
-        start = time.perf_counter()
-        jax.block_until_ready(train_step(*arguments))
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
-
 def main() -> None:
     platform = platform_of(jax.devices()[0])
     backend = BACKENDS.get(platform)
@@ -97,7 +87,9 @@ def main() -> None:
         if step % 40 == 0:
             print(f"step {step:3}/{STEPS}  loss {loss:.5f}", flush=True)
 
-    default, xla = (milliseconds(state, pyramid, photo, name) for name in (None, "xla"))
+    steps = [functools.partial(train_step, state, pyramid, photo, name) for name in (None, "xla")]
+    jax.block_until_ready([step() for step in steps])  # Compiles the XLA form.
+    default, xla = np.median(timing.race(steps, jax.devices()[0], fewest=11, seconds=0), axis=0)
     print(f'A step takes {default:.1f} ms, and {xla:.1f} ms with "xla": {xla / default:.1f}x.')
 
 
