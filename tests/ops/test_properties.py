@@ -5,16 +5,25 @@ change with every commit, none may be a call on which right answers can differ. 
 every sample off the kinks and ties, and the tolerance allows for sums that cancel.
 """
 
+import dataclasses
+import functools
 import os
 
 import hypothesis
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.support import cases
-from tests.support.harness import TOLERANCES, evaluate
+import jaxdeform as jd
+from tests.support import cases, oracle, selection
+from tests.support.harness import TOLERANCES, assert_close, evaluate, variants
+
+pytestmark = [
+    pytest.mark.always,
+    pytest.mark.filterwarnings("ignore:Generating overly large repr"),  # It would hide a failure.
+]
 
 HOSTILE_FLOATS = [np.nan, np.inf, -np.inf, 1e30, -1e30, 2.0**31, -(2.0**31)]
 HOSTILE_INTEGERS = [-1, -(2**31), 2**31 - 1, 2**30]
@@ -96,11 +105,15 @@ def conv(draw):
     return spoil(draw, call(draw, cases.conv, **window(draw(ranks)) | options))
 
 
+def paddings(rank):
+    rule = st.sampled_from(["zeros", "border", *PERIODIC])
+    return rule.map(lambda x: (x,) * rank) | st.tuples(*[rule] * rank)
+
+
 def on_pixels(draw, build, **more):
     """`sample`, `splat` or `local_correlation`, which have the same methods and paddings."""
     rank = draw(ranks)
-    rule = st.sampled_from(["zeros", "border", *PERIODIC])
-    padding = draw(rule.map(lambda x: (x,) * rank) | st.tuples(*[rule] * rank))
+    padding = draw(paddings(rank))
     options = {
         "image": sides(rank, 1, 9),
         "points": st.lists(st.integers(1, 13), max_size=2).map(tuple),
@@ -111,7 +124,21 @@ def on_pixels(draw, build, **more):
     }
     # A huge coordinate has no place in a periodic image.
     hostile = [np.nan] if set(padding) & set(PERIODIC) else HOSTILE_FLOATS
-    return spoil(draw, call(draw, build, **common, **options, **more), hostile)
+    return spoil(draw, call(draw, build, **common, **options | more), hostile)
+
+
+def filled_sample(fill, **options):
+    """The weights sum to one, so `sample(x, fill) = sample(x - fill, 0) + fill`."""
+    case = cases.sample(**options)
+    if not fill or "zeros" not in options["padding"]:
+        return case
+
+    def expected(x, coordinates):
+        result, pull_back = case.oracle(x - fill, coordinates)
+        return result + fill, pull_back
+
+    function = functools.partial(case.function, fill_value=fill)
+    return dataclasses.replace(case, function=function, oracle=expected)
 
 
 def roi_align(draw):
@@ -145,7 +172,7 @@ STRATEGIES = {
     "quadtree_aggregate": lambda draw: spoil(
         draw, call(draw, cases.gather, shared=st.booleans(), **indexed)
     ),
-    "sample": lambda draw: on_pixels(draw, cases.sample),
+    "sample": lambda draw: on_pixels(draw, filled_sample, fill=st.sampled_from([0, 2.5])),
     "splat": lambda draw: on_pixels(draw, cases.splat),
     "local_correlation": lambda draw: on_pixels(
         draw, cases.correlation, samples=st.integers(1, 12)
@@ -187,16 +214,13 @@ def assert_matches_oracle(case, result, gradients, label):
         compare(gradient, expected_gradients[i], case.operands[i].dtype, f"gradient {i}")
 
 
-@pytest.mark.always
-@pytest.mark.filterwarnings("ignore:Generating overly large repr")  # It would hide a failure.
-@pytest.mark.parametrize("name", cases.OPS)
-def test_matches_oracle(name, implementation, seed, pytestconfig, x64):
+@pytest.fixture
+def for_random(request, seed, pytestconfig, x64):
+    """A decorator that runs a function at once, on examples of the strategies that it is given."""
+    is_twin = selection.is_twin(request.node)
     # Hypothesis always starts with the simplest example, so one fewer than this are random.
-    examples = 20 if pytestconfig.option.all and implementation == "native" else 4
-    floats = st.sampled_from(["float32", "bfloat16", "float16", "float64"]).map(jnp.dtype)
-
-    @hypothesis.seed(f"{seed} {name} {implementation}")
-    @hypothesis.settings(
+    examples = 20 if pytestconfig.option.all and not is_twin else 4
+    settings = hypothesis.settings(
         max_examples=int(os.environ.get("JAXDEFORM_EXAMPLES", examples)),
         database=None,
         deadline=None,
@@ -204,7 +228,15 @@ def test_matches_oracle(name, implementation, seed, pytestconfig, x64):
         # Each step of shrinking would compile a program, and the options are readable as they are.
         phases=[hypothesis.Phase.generate],
     )
-    @hypothesis.given(
+    seeded = hypothesis.seed(f"{seed} {request.node.name}")
+    return lambda **strategies: lambda f: seeded(settings(hypothesis.given(**strategies)(f)))()
+
+
+@pytest.mark.parametrize("name", cases.OPS)
+def test_matches_oracle(name, implementation, for_random):
+    floats = st.sampled_from(["float32", "bfloat16", "float16", "float64"]).map(jnp.dtype)
+
+    @for_random(
         case=st.composite(lambda draw: STRATEGIES[name](draw))(),
         dtypes=st.tuples(floats, floats, st.sampled_from([np.float32, np.float64])),
         deterministic=st.booleans() if implementation == "native" else st.just(False),
@@ -216,4 +248,50 @@ def test_matches_oracle(name, implementation, seed, pytestconfig, x64):
         for variant, *results in evaluate(case, implementation, thread_counts=threads, **options):
             assert_matches_oracle(case, *results, variant)
 
-    check()
+
+def test_label_maps(for_random):
+    @for_random(
+        data=st.data(), dtype=st.sampled_from(["uint8", "int8", "int16", "int32", "uint32"])
+    )
+    def check(data, dtype):
+        case = on_pixels(data.draw, filled_sample, fill=st.just(7), method=st.just("nearest"))
+        x, coordinates = case.operands
+        labels = np.random.default_rng(0).integers(0, 2**32, x.shape).astype(dtype)
+        # A label cannot be NaN, so such a point counts as outside.
+        expected = case.put(0, np.float64(labels)).expected[0]
+        expected[np.isnan(expected)] = case.function.keywords.get("fill_value", 0)
+        read = jax.jit(functools.partial(case.function, implementation="native"))
+        for variant in variants():
+            np.testing.assert_array_equal(read(labels, coordinates), expected, variant)
+
+
+def test_spline_coefficients(for_random):
+    @for_random(data=st.data(), rank=ranks, channels=st.integers(1, 5))
+    def check(data, rank, channels):
+        image, padding = data.draw(sides(rank, 1, 40 // rank)), data.draw(paddings(rank))
+        x = np.random.default_rng(0).normal(size=(*image, channels))
+        coefficients = np.asarray(jd.spline_coefficients(x, rank, padding=padding))
+        pixels = np.moveaxis(np.indices(image, np.float64), 0, -1)
+        result, _ = oracle.sample(coefficients, pixels, method="bspline", padding=padding)
+        assert_close(result, x)
+
+
+def test_quadtree_attention(for_random):
+    """In float64, where rounding does not change which keys are selected."""
+
+    @for_random(
+        top_k=st.lists(st.integers(1, 9), max_size=2),
+        maps=st.tuples(sides(2, 1, 2), sides(2, 1, 4)),
+        heads=st.integers(1, 3),
+        widths=sides(2, 1, 20),
+        variant=st.sampled_from("AB"),
+    )
+    def check(top_k, maps, heads, widths, variant):
+        rng, levels = np.random.default_rng(0), len(top_k) + 1
+        pyramids = [
+            [rng.normal(size=(y << i, x << i, heads, width)) for i in range(levels)]
+            for (y, x), width in zip((*maps, maps[1]), (widths[0], *widths), strict=True)
+        ]
+        result = jd.quadtree_attention(*pyramids, top_k, variant=variant, implementation="native")
+        weights = [1 / levels] * levels
+        assert_close(result, oracle.quadtree_attention(*pyramids, top_k, variant, weights))
