@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--sample", action="store_true", help="sample every parametrised test")
     parser.addoption("--all", action="store_true", help="run every case of every test")
+    parser.addoption("--no-twins", action="store_true", help='leave out implementation="xla"')
     parser.addoption("--instant-failures", action="store_true", help="print each as it happens")
     parser.addoption("--seed", help="by default the commit, JAX's version and the module")
     parser.addoption("--compilation-cache", help="a folder for JAX's persistent cache")
@@ -63,7 +64,7 @@ def backend_marks(config):
 def pytest_collection_modifyitems(config, items):
     marks = functools.partial(backend_marks, config)
     chosen = [item for item in items if selection.applies(item, marks)]
-    if config.option.module:  # A plain form calls no kernel.
+    if config.option.no_twins or config.option.module:  # A plain form calls no kernel.
         chosen = [item for item in chosen if not selection.is_twin(item)]
     if not config.option.all:
         chosen = selection.select(chosen, config.option.seed, everything=config.option.sample)

@@ -20,7 +20,6 @@ BUILD = ROOT / "build" / "gpu-check"
 SITE = BUILD / "site"
 SIMULATOR = BUILD / "simulator" / "plain" / "_simulator"
 DEFAULT_STAGES = ["build", "test", "bench", "sanitize", "racecheck"]
-NATIVE_ONLY = ["-p", "tools.native_only"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +71,7 @@ def stages(backend, rehearse):
         sanitizer += ["--report-api-errors", "no", "--kernel-name", "kns=jaxdeform"]
         # Disable XLA's memory pool. In it, an overrun lands in another buffer and goes undetected.
         return pytest(
-            *(tool, seconds, *NATIVE_ONLY, "-m", "not slow", "--sample", *tests),
+            *(tool, seconds, "--no-twins", "-m", "not slow", "--sample", *tests),
             before=[] if rehearse else sanitizer,
             workers="0",
             XLA_PYTHON_CLIENT_ALLOCATOR="platform",
@@ -91,11 +90,11 @@ def stages(backend, rehearse):
     return {
         "build": list(build_steps(rehearse)),
         "test": [
-            pytest("kernels", 130, *NATIVE_ONLY, "-m", "not slow", *kernels),
+            pytest("kernels", 130, "--no-twins", "-m", "not slow", *kernels),
             pytest("captured graphs", 60, "--all", "tests/native/test_capture.py"),
             # The selection of test cases usually drops slow tests, such as the one that fills a
             # GPU.
-            pytest("large problems", 60, *NATIVE_ONLY, "-m", "slow", "--all", *kernels),
+            pytest("large problems", 60, "--no-twins", "-m", "slow", "--all", *kernels),
         ],
         "bench": [bench(80, name, *fast_peers) for name in attention],
         "sanitize": [sanitize("memcheck", 100, *hostile)] if backend == "cuda" else [],
