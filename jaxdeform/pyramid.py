@@ -64,8 +64,8 @@ def flatten(
     first = end - spatial_axes
     dtype = jnp.result_type(*arrays)
     flat = [jax.lax.collapse(x.astype(dtype), first, end) for x in arrays]
-    # Use lax: with symbolic lengths, the `jnp.concatenate` of jax2onnx 0.17.1 mistakes the first
-    # level's length for the total.
+    # With symbolic lengths, the `jnp.concatenate` of jax2onnx 0.17.1 mistakes the first level's
+    # length for the total. That of 0.20 does not.
     return jax.lax.concatenate(flat, first), tuple(x.shape[first:end] for x in arrays)
 
 

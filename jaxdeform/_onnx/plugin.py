@@ -28,8 +28,9 @@ class OpPlugin(PrimitiveLeafPlugin):
     def plugin_binding(cls) -> contextlib.AbstractContextManager[Any]:
         """jax2onnx enters this context whenever it traces.
 
-        jax2onnx 0.17.1 gives a `scan` the wrong type. jax2onnx 0.20 ignores a gather's fill mode,
-        and needs `tracing.announce_sizes`. In this context the XLA forms work around all three.
+        jax2onnx 0.20 ignores a gather's fill mode, and needs `tracing.announce_sizes`. 0.17.1 also
+        gives a `scan` the wrong type, which 0.20 no longer does. In this context the XLA forms work
+        around all three.
 
         The context also separates jax2onnx's traces from the others in `jit`'s cache: they contain
         its replacements for `jax.numpy` functions, which XLA cannot compile.

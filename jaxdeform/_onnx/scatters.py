@@ -1,8 +1,7 @@
 """The XLA forms' scatter-adds as ONNX's `ScatterElements`.
 
 jax2onnx would make them `ScatterND`, in which onnxruntime's threads race on repeated indices and
-lose sums (https://github.com/microsoft/onnxruntime/issues/18048). jax2onnx 0.17.1 also cannot
-convert a scatter with batch axes.
+lose sums (https://github.com/microsoft/onnxruntime/issues/18048).
 """
 
 import math

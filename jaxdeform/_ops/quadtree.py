@@ -111,7 +111,11 @@ def _heads_first(x: jax.Array, rank: int) -> jax.Array:
 
 
 def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiplies `[..., N, H, *, *]`. Merging `N` and `H` keeps XLA further from rank 8."""
+    """Multiplies `[..., N, H, *, *]`.
+
+    Merging `N` and `H` keeps the rank below 8, where XLA may crash. That is
+    https://github.com/jax-ml/jax/issues/39257, which jax 0.12.1 no longer has.
+    """
     merged = (jax.lax.collapse(x, -4, -2) for x in (a.astype(b.dtype), b))
     return jnp.matmul(*merged, precision="highest").reshape(*a.shape[:-1], b.shape[-1])
 

@@ -28,7 +28,8 @@ def extents_of(boxes: jax.Array, scale: float, aligned: bool) -> jax.Array:
 
 
 def _at_least_one(x: jax.Array) -> jax.Array:
-    return jnp.maximum(x, jnp.ones_like(x))  # jax2onnx 0.17.1 makes a double of a bare 1.
+    # jax2onnx 0.17.1 makes a double of a bare 1. This can go with 0.20, which does not.
+    return jnp.maximum(x, jnp.ones_like(x))
 
 
 def _constant(values: Any, like: jax.Array) -> jax.Array:
