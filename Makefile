@@ -36,6 +36,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_cou
 PYTEST := OPENBLAS_NUM_THREADS=1 XLA_FLAGS="$(strip $(XLA_FLAGS) $(if $(OPTIMIZE),,$(QUICK)))" \
   $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
   --compilation-cache=build/jax-cache
+ALL_UNLESS_SAMPLED := $(if $(filter --sample,$(ARGS)),,--all)
 PYTEST_COMPILING := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/gpu_compile
 # The test that is left out starts a process, which would load the installed module.
 KERNEL_TESTS := tests/ops tests/transformations/test_forward_mode.py \
@@ -88,8 +89,7 @@ test-without-flax: $(VENV)/.jaxdeform $(VENV)/.group-test
 	  tests/transformations/test_transformations.py tests/sharding/test_data_parallel.py $(ARGS)
 
 test-peers: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-peers $(VENV)/jax2onnx
-	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers \
-	  $(if $(filter --sample,$(ARGS)),,--all) $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/jax2onnx $(PYTEST) tests/peers $(ALL_UNLESS_SAMPLED) $(ARGS)
 
 test-notebooks notebooks: $(VENV)/.jaxdeform $(VENV)/.group-notebooks $(VENV)/.group-peers $(VENV)/jax2onnx
 	PYTHONPATH=$(abspath $(VENV))/jax2onnx \
@@ -112,8 +112,8 @@ test-sanitized: $(VENV)/.group-test $(TESTING)/build.ninja
 	cmake --build $(TESTING) --target cpu_sanitized
 	$(SANITIZED) $(PYTEST) $(KERNEL_TESTS) --module $(TESTING)/sanitized/_cpu $(ARGS)
 
-test-slow: $(VENV)/.jaxdeform $(VENV)/.group-test $(VENV)/.group-build
-	$(BIN)/python -m pytest -q tests/slow --all $(ARGS)
+test-slow: $(VENV)/.jaxdeform $(VENV)/.group-test
+	$(BIN)/python -m pytest -q tests/slow $(ALL_UNLESS_SAMPLED) $(ARGS)
 
 lint: $(VENV)/.group-lint $(VENV)/.group-test
 	ruff check .
@@ -170,8 +170,10 @@ compile-with-rocm: build-rocm $(VENV)/.group-test
 	JAX_PLATFORMS=cpu ROCM_PATH=$(abspath $(HIP_COMPILER)) \
 	  $(PYTEST_COMPILING) --module $(ROCM_BUILD)/_rocm $(ARGS)
 
+# The GPU kernels' counts are also CI's budget, so they must meet it before they replace it.
 measure: $(VENV)/.jaxdeform $(VENV)/.group-examples bench-peers
 	$(BIN)/python -m benchmarks --write
+	$(MAKE) CUDA_ARCHS=sm_90 gpu-count ARGS=
 	$(MAKE) CUDA_ARCHS=sm_90 gpu-count ARGS=--write
 
 # It compiles against the installed torch.

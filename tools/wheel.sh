@@ -40,8 +40,10 @@ set_up_linux() {
   # manylinux_2_28's libstdc++ is older than this compiler's, so link it statically and hide it.
   echo '{ global: PyInit_*; local: *; };' >"$work/exports.map"
   export CXX=$bin/g++ LDFLAGS="-static-libstdc++ -Wl,--version-script=$work/exports.map"
+  repair=(auditwheel repair --only-plat --plat "manylinux_2_28_$machine")
 
-  set_up_python 3.12 --group wheel --group cuda
+  [ "${JAXDEFORM_GPU:-}" != none ] || return 0
+  set_up_python 3.12 --group cuda
   export CUDA_HOME=$work/python3.12/lib/python3.12/site-packages/nvidia/cu13
   # A cubin also runs on later GPUs of the same major version. sm_110 exists only on Arm machines.
   local backends=cuda archs=sm_75,sm_80,sm_90,sm_100,sm_110,sm_120
@@ -52,16 +54,15 @@ set_up_linux() {
     export ROCM_PATH
   fi
   export JAXDEFORM_GPU=${JAXDEFORM_GPU:-$backends} JAXDEFORM_GPU_ARCHS=${JAXDEFORM_GPU_ARCHS:-$archs}
-  repair=(auditwheel repair --only-plat --plat "manylinux_2_28_$machine")
 }
 
 set_up_macos() {
   environment compiler ccache
-  set_up_python 3.12 --group wheel
   export MACOSX_DEPLOYMENT_TARGET=11.0 JAXDEFORM_GPU=none
   repair=(delocate-wheel --require-archs "$machine")
 }
 
+set_up_python 3.12 --group wheel
 if [ "$(uname -s)" = Darwin ]; then set_up_macos; else set_up_linux; fi
 set_up_python 3.11 --group build
 

@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.processes import ROOT
 
-pytest.importorskip("nanobind", reason="needs the build's requirements")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has GPU backends")
 
 TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

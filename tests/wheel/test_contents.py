@@ -17,11 +17,12 @@ from tests.wheel.release import (
     AMD_ARCHS,
     ARCHS,
     HIP_COMPILER,
+    IS_LINUX,
     MODULES,
     NAME,
     SDIST,
     WHEELS,
-    linux_only,
+    cuda_only,
     rocm_only,
 )
 
@@ -82,7 +83,7 @@ def test_the_description_is_the_readme_without_relative_links(wheel):
     assert not re.findall(r"\]\((?!https://)[^)]*\.\w+[^)]*\)", metadata.get_payload())
 
 
-@linux_only
+@pytest.mark.skipif(not IS_LINUX, reason="it reads ELF files")
 @each_wheel
 def test_a_module_keeps_to_itself(wheel, tmp_path):
     """A runtime that it exported or loaded would get mixed up with another package's."""
@@ -100,7 +101,7 @@ def test_a_module_keeps_to_itself(wheel, tmp_path):
         assert exported == {f"PyInit_{name}"}
 
 
-@linux_only
+@cuda_only
 @each_wheel
 def test_every_cuda_source_has_every_architecture_and_ptx(wheel, tmp_path):
     (toolkit,) = importlib.util.find_spec("nvidia.cu13").submodule_search_locations
@@ -121,7 +122,7 @@ def test_every_amd_architecture_has_every_kernel_and_no_fault(tmp_path):
     assert sorted(counts) == sorted(AMD_ARCHS) and len(set(counts.values())) == 1
 
 
-@linux_only
+@cuda_only
 def test_no_cuda_architecture_spills(tmp_path):
     module = extract_modules(WHEELS["cp312-abi3"], tmp_path)["_cuda"]
     subprocess.run([sys.executable, "tools/machine_code.py", module], cwd=ROOT, check=True)

@@ -13,11 +13,11 @@ from tests.wheel.release import (
     AMD_ARCHS,
     ARCHS,
     DIST,
+    HAS_CUDA,
     HAS_ROCM,
     HIP_COMPILER,
-    IS_LINUX,
     WHEELS,
-    linux_only,
+    cuda_only,
     rocm_only,
 )
 
@@ -74,7 +74,7 @@ def assert_works(python, **environment):
     assert run(python, "-W", "error", "-c", "import jaxdeform") == ""
     report = run(python, "-m", "jaxdeform", **environment)
     assert "cpu: loaded" in report and "(cpu): ok" in report
-    assert (f"cuda: loaded, built for {'/'.join(ARCHS)}\n" in report) == IS_LINUX
+    assert (f"cuda: loaded, built for {'/'.join(ARCHS)}\n" in report) == HAS_CUDA
     assert (f"rocm: loaded, built for {'/'.join(AMD_ARCHS)}\n" in report) == HAS_ROCM
 
 
@@ -99,7 +99,7 @@ def test_a_plain_install(version, abi, jax, tmp_path):
 @pytest.mark.parametrize(
     "plugin",
     [
-        pytest.param([f"{WHEELS['cp312-abi3']}[cuda]"], marks=linux_only, id="cuda"),
+        pytest.param([f"{WHEELS['cp312-abi3']}[cuda]"], marks=cuda_only, id="cuda"),
         pytest.param(["jax[rocm7-local]", "pyelftools"], marks=rocm_only, id="rocm"),
     ],
 )
