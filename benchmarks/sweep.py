@@ -167,5 +167,5 @@ def report(seeds: Sequence[int], tuned: bool = False) -> str:
     return (
         f"{len(seeds)} {'tuned ' * tuned}calls from seed {seeds[0]}. Of {len(ratios)} times over "
         f'those of `"xla"`, the median is {statistics.median(ratios):.2f}, and '
-        f"{sum(ratio > 1.2 for ratio in ratios)} are above 1.2. These are the highest:\n\n"
+        f"the count above 1.2 is {sum(ratio > 1.2 for ratio in ratios)}. These are the highest:\n\n"
     ) + markdown_table(["seed", "call", "forward", "both passes"], rows)
