@@ -1,6 +1,9 @@
 """Warps, blocks and memory: values, the faults that are caught, and counts known by hand."""
 
 import functools
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +15,12 @@ from tools.gpu_count import machine
 from tools.gpu_count.__main__ import overruns
 from tools.gpu_count.machine import KernelError
 
+SOURCE = Path(__file__).with_name("probes.cu").read_text()
+
 
 @functools.cache
 def kernel(name):
-    return compiled(Path(__file__).with_name("probes.cu").read_text()).kernel(name)
+    return compiled(SOURCE).kernel(name)
 
 
 def integers(low, high, count=256):
@@ -24,6 +29,20 @@ def integers(low, high, count=256):
 
 def zeros(*shape):
     return np.zeros(shape or 256, np.int32)
+
+
+def test_the_devices_of_a_sharded_call_read_kernels_at_once(monkeypatch):
+    class Interrupted(io.BytesIO):
+        def read(self, *size):
+            time.sleep(1e-6)  # Another thread runs between each seek and its read.
+            return super().read(*size)
+
+    names = ["copy", "across_lanes"] * 2
+    expected = list(map(kernel, names))
+    monkeypatch.setattr(io, "BytesIO", Interrupted)
+    cubin = compiled.__wrapped__(SOURCE)
+    with ThreadPoolExecutor(len(names)) as threads:
+        assert list(threads.map(cubin.kernel, names)) == expected
 
 
 def test_shuffles_votes_and_reductions():

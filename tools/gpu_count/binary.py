@@ -74,13 +74,14 @@ def _lines(listing: str, name: str) -> list[str]:
 
 class Cubin:
     def __init__(self, contents: bytes) -> None:
-        self._contents, self._elf = contents, ELFFile(io.BytesIO(contents))
+        self._contents = contents
 
     def __contains__(self, name: str) -> bool:
         return f".text.{name}\0".encode() in self._contents
 
     def kernel(self, name: str) -> Kernel:
-        elf = self._elf
+        # An ELFFile seeks in its stream, so the threads of a sharded call cannot share one.
+        elf = ELFFile(io.BytesIO(self._contents))
         symbol = elf.get_section_by_name(f".text.{name}")["sh_info"] & 0xFFFFFF
 
         def resource(attribute: int) -> int:
