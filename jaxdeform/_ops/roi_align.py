@@ -13,7 +13,7 @@ from jaxdeform._core.settings import Implementation, Settings
 from jaxdeform._ops.box_pool import BoxPool
 from jaxdeform._sampling import pixels
 from jaxdeform._sampling.bin_samples import BINS, SamplePool
-from jaxdeform._sampling.boxes import Bins, extents_of, grid_of_samples
+from jaxdeform._sampling.boxes import Bins, extents_of, grid_of_samples, times
 
 
 def roi_align(
@@ -93,7 +93,7 @@ def _roi_align(
             return apply(BoxPool.channels_last(bins, by_bin=False), settings, x, extents)
         extents = extents[..., None, None, :]
         if moves:
-            shifts = gamma * moves[0] * extents[..., 2:]
+            shifts = times(gamma * moves[0], extents[..., 2:])
             extents += jnp.concatenate([shifts, jnp.zeros_like(shifts)], -1)
         if not bins.ratio:
             op = BoxPool.channels_last(bins, by_bin=True)

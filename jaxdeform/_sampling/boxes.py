@@ -36,6 +36,18 @@ def _constant(values: Any, like: jax.Array) -> jax.Array:
     return with_rank(jnp.asarray(values, like.dtype), like.ndim)
 
 
+def times(factors: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`factors * sizes`, for sizes that are broadcast over the bins or the samples.
+
+    The gradient of the sizes is a sum of products. From rank 7 on, XLA's CPU backend may crash or
+    read stray memory if it fuses the two. A rounding that changes no value keeps them apart.
+    The fault is https://github.com/jax-ml/jax/issues/39257, which jax 0.12.1 no longer has.
+    """
+    factors, sizes = jnp.broadcast_arrays(factors, sizes)
+    bits = jnp.finfo(sizes.dtype)
+    return factors * jax.lax.reduce_precision(sizes, bits.nexp, bits.nmant)
+
+
 def _ceil_ratio(size: jax.Array, bins: jax.Array) -> jax.Array:
     """`ceil(size / bins)`. XLA multiplies by the reciprocal, so 21 / 7 can come out above 3."""
     nearest = jnp.round(size / bins)
@@ -56,7 +68,7 @@ class Spacing(NamedTuple):
 
     def position(self, number: jax.Array) -> jax.Array:
         """Where a sample reads the zero-padded image. Up to a pixel outside, that is the border."""
-        points = self.origin + (number + 0.5) * self.size / _at_least_one(self.samples)
+        points = self.origin + times(number + 0.5, self.size) / _at_least_one(self.samples)
         is_dropped = (points < -1) | (points > self.side) | (number >= self.samples)
         last = self.side - 1
         points = jnp.where(points <= 0, 0, jnp.where(points >= last, last, points))
@@ -102,7 +114,7 @@ class Bins(NamedTuple):
             count = jnp.minimum(count, _constant(self.max_ratio, size))
         which_bin = _constant(np.moveaxis(np.indices(self.shape), 0, -1), size)
         return Spacing(
-            start + which_bin * (size / bins), size / bins, count, _constant(image, size)
+            start + times(which_bin, size / bins), size / bins, count, _constant(image, size)
         )
 
     def as_boxes(self, extents: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""XLA's CPU products and sums crash the process at rank 8, which a few batch axes can reach."""
+"""XLA's CPU products and sums may crash the process from rank 7, which a few batch axes reach."""
 
 import itertools
 
@@ -9,13 +9,18 @@ import pytest
 
 import jaxdeform as jd
 from tests.support import processes
-from tests.support.cases import OPS
+from tests.support.cases import OPS, SAMPLERS
 from tests.support.harness import assert_close, check
 
 
 def check_batch_axes(name):
     for rank in 3, 4:
         check(OPS[name]((2,) * rank), "xla")
+
+
+def check_box_gradients(name):
+    """With so many boxes that XLA hands their sums to the library that has the fault."""
+    check(SAMPLERS[name]((2, 3, 2), queries=96, bins=(1, 4), channels=4), "native")
 
 
 def check_hessians(name):
@@ -61,6 +66,8 @@ GROUPS = [list(OPS)[first::3] for first in range(3)]
     ("function", "arguments"),
     [
         *itertools.product([check_batch_axes, check_hessians], GROUPS),
+        (check_box_gradients, ["roi_align"]),
+        (check_box_gradients, ["deformable_roi_align"]),
         (check_quadtree_attention, ["A", "B"]),
     ],
 )
