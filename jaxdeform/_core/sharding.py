@@ -88,7 +88,7 @@ def may_be_partitioned() -> bool:
 
 
 def fewer_batch_axes(batch: tuple[int, ...]) -> tuple[int, ...]:
-    """Merges batch axes for the XLA forms, since XLA's CPU dots and reductions crash at rank 8.
+    """Merges batch axes for the XLA forms, since XLA's CPU dots and sums may crash from rank 7.
 
     Merging a sharded axis into the one before it moves data between devices. So if XLA may
     partition the computation, the first axis is kept and only the others are merged.

@@ -40,7 +40,8 @@ def times(factors: jax.Array, sizes: jax.Array) -> jax.Array:
     """`factors * sizes`, for sizes that are broadcast over the bins or the samples.
 
     The gradient of the sizes is a sum of products. From rank 7 on, XLA's CPU backend may crash or
-    read stray memory if it fuses the two. A rounding that changes no value keeps them apart.
+    read stray memory if it fuses the products into the sum. `reduce_precision` to the dtype's own
+    precision changes no value, but in the backward pass it stands between them and stops that.
     The fault is https://github.com/jax-ml/jax/issues/39257, which jax 0.12.1 no longer has.
     """
     factors, sizes = jnp.broadcast_arrays(factors, sizes)

@@ -19,7 +19,7 @@ def check_batch_axes(name):
 
 
 def check_box_gradients(name):
-    """With so many boxes that XLA hands their sums to the library that has the fault."""
+    """The fault is in YNNPACK, to which XLA hands only large sums, so this needs many boxes."""
     check(SAMPLERS[name]((2, 3, 2), queries=96, bins=(1, 4), channels=4), "native")
 
 
